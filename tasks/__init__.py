@@ -1,0 +1,1 @@
+"""Ready-made tasks, a file each, and the readers that they share."""
