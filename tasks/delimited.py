@@ -1,0 +1,100 @@
+"""Read CSV, TSV and their relatives: find the delimiter and what quotes mean."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tasks.grid import Row, table_from_rows
+from tasks.numeric import find_decimal_mark
+from tasks.table import MAX_FIELD_CHARS, Table, fold, log
+
+DELIMITERS = "\t;|,"  # a tie goes to the first: commas are the likeliest to be part of a value
+NO_DELIMITER = "\0"  # for a file of one column; `decode` lets no NUL through
+SAMPLE_ROWS = 200
+
+
+def read_delimited(text: str, source: str, cfg: Any, expect: Sequence[str]) -> Table:
+    csv.field_size_limit(MAX_FIELD_CHARS)
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(cfg.delimiter, cfg.delimiter)
+    if len(delimiter) > 1 or delimiter in ('"', "\n", "\r"):
+        raise ValueError(f"--delimiter {cfg.delimiter!r} cannot separate fields; give one character, or tab")
+    if hint := re.match(r'"?sep=(.)"?.*', text):  # Excel's own way to name the delimiter
+        delimiter, text = delimiter or hint[1], text[hint.end() :]
+    delimiter = delimiter or detect_delimiter(text, expect)
+    quoted = cfg.quotes == "csv" or (cfg.quotes == "auto" and not has_plain_quotes(text, delimiter))
+    if not quoted and cfg.quotes == "auto":
+        log.info(f"{source}: its quotes do not pair up, so they are kept as text (--quotes)")
+    table = table_from_rows(parse(text, source, delimiter, quoted), source, "line", cfg, expect)
+    # Where semicolons separate fields, 1.234 may well be a thousand and more.
+    return replace(table, decimal=find_decimal_mark(table, point_is_usual=delimiter != ";"))
+
+
+def lines_of(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))  # lazy, and only at "\n"
+
+
+def parse(text: str, source: str, delimiter: str, quoted: bool) -> Iterator[Row]:
+    padded = delimiter == " " or re.search(
+        rf'{re.escape(delimiter)} +"[^"\n]*"({re.escape(delimiter)} |$)', text[:10_000], re.M
+    )
+    reader = csv.reader(
+        lines_of(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=bool(padded) and quoted,
+        strict=True,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        problem = "a quote is not closed where its field ends; mend it, or set --quotes text"
+        if "field limit" in str(error):
+            problem = f"a field is over the limit of {MAX_FIELD_CHARS:,} characters; is a quote left open?"
+        raise ValueError(f"{source}, line {line}: {problem}") from None
+
+
+def detect_delimiter(text: str, expect: Sequence[str]) -> str:
+    """The one that cuts the most rows into the same number of fields."""
+    first = text.lstrip().partition("\n")[0].strip('"')
+    scores = {delimiter: evenness(text, delimiter) for delimiter in DELIMITERS}
+    best = max(scores, key=scores.__getitem__)
+    lone_name = best == "," and "," not in first and fold(first) in map(fold, expect)
+    return NO_DELIMITER if scores[best] <= 0.5 or lone_name else best
+
+
+def evenness(text: str, delimiter: str) -> float:
+    quoting = (
+        csv.QUOTE_NONE if delimiter == "\t" and has_plain_quotes(text[:100_000], "\t") else csv.QUOTE_MINIMAL
+    )
+    reader = csv.reader(lines_of(text), delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
+    try:
+        widths = [len(cells) for cells in islice(filter(None, reader), SAMPLE_ROWS)]
+    except csv.Error:
+        return 0.0
+    cut = Counter(width for width in widths if width > 1)
+    return (max(cut.values()) + cut.total()) / (2 * len(widths)) if cut else 0.0
+
+
+def has_plain_quotes(text: str, delimiter: str) -> bool:
+    """Many programs write TSV with no quoting at all. Read as CSV, a lone quote there swallows rows."""
+    if delimiter not in ("\t", NO_DELIMITER) or '"' not in text:
+        return False
+    try:
+        rows = [cells for _, cells in parse(text, "", delimiter, quoted=True)]
+    except ValueError:
+        return True
+    if delimiter == NO_DELIMITER:
+        return False
+    # The quotes pair up, but perhaps by chance: then each line that they join is a whole row.
+    joined = ["\t".join(cells).split("\n") for cells in rows if any("\n" in cell for cell in cells)]
+    tabs = Counter(len(cells) - 1 for cells in rows if cells).most_common(1)[0][0]
+    return bool(tabs and joined) and all(
+        line.count("\t") == tabs for lines in joined for line in lines if line
+    )

@@ -1,0 +1,127 @@
+"""Read a column's text as numbers: 1234.5, 1.234,5, $1,234.50, 12 % and (3)."""
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tasks.table import Table, shorten
+
+# These mean "no value" among numbers or dates. Among words they stay words.
+MISSING = {
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "nat",
+    "<na>",
+    "null",
+    "none",
+    "\\n",
+    "-",
+    "--",
+    "–",
+    "—",
+    "?",
+    ".",
+}
+MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+WRITTEN_WITH = {  # by decimal mark; thousands come in threes, or in twos as in India
+    ".": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([, '’][0-9]{2,3})*[, '’][0-9]{3})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+    ",": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([. '’][0-9]{3})+)(,[0-9]*)?|,[0-9]+)([eE][-+]?[0-9]+)?",
+}
+MARKS = {"point": ".", "comma": ","}
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def missing(cells: pd.Series) -> np.ndarray:
+    return cells.str.strip().str.lower().isin(MISSING).to_numpy(bool)
+
+
+def matches(cells: pd.Series, pattern: str) -> np.ndarray:
+    return cells.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
+
+
+def bare(cells: pd.Series) -> pd.Series:
+    """Without currency and percent signs, and with one way to write a minus."""
+    cells = cells.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.replace("[−–]", "-", regex=True)
+    cells = cells.str.replace(r" ?[$€£¥₹%] ?|^'", "", regex=True).str.strip()
+    return cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^([^-]+)-$", r"-\1", regex=True)
+
+
+def readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells are numbers if the decimal mark is a point, and which if it is a comma."""
+    return matches(cells, WRITTEN_WITH["."]), matches(cells, WRITTEN_WITH[","])
+
+
+def find_decimal_mark(table: Table, point_is_usual: bool) -> str:
+    """The mark that the file's columns of numbers agree on, or "". It settles values such as 1,234."""
+    marks, has_commas = set(), False
+    for name in table.names:
+        cells = pd.Series(table.frame[name].iloc[:10_000].unique())
+        point, comma = readings(cells := bare(cells[~missing(cells)]))
+        if (point | comma).all():
+            marks |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
+            has_commas |= cells.str.contains(",").any()
+    if len(marks) == 1:
+        return marks.pop()
+    return "." if point_is_usual and not has_commas else ""
+
+
+def number_share(table: Table, name: str) -> float:
+    """The share of numbers among the column's values; NaN if it has no values."""
+    cells = table.frame[table.find(name)]
+    cells = cells[~missing(cells)]
+    if cells.empty:
+        return float("nan")
+    if matches(cells, NUMBER.pattern).all():
+        return 1.0
+    return float(np.logical_or(*readings(bare(cells))).mean())
+
+
+def to_numbers(table: Table, name: str, cfg: Any, mend: str = "mend it") -> np.ndarray:
+    """The column as float64, with NaN for blanks. Anything else is an error that ends in `mend`."""
+    name = table.find(name)
+    rows = np.flatnonzero(~missing(table.frame[name]))
+    filled = table.take(rows)
+    cells = filled.frame[name]
+    if MARKS.get(cfg.decimal, table.decimal) != "." or not matches(cells, NUMBER.pattern).all():
+        cells = bare(cells)
+        mark = column_mark(filled, name, cells, cfg, mend)
+        cells = cells.str.replace(f"[^0-9eE{mark}+-]", "", regex=True).str.replace(",", ".")
+    numbers = np.full(len(table), np.nan)
+    numbers[rows] = cells.to_numpy(object).astype(np.float64)
+    refuse(filled, name, np.abs(numbers[rows]) > 1e150, f"is too large; {mend}")
+    return numbers
+
+
+def column_mark(table: Table, name: str, cells: pd.Series, cfg: Any, mend: str) -> str:
+    point, comma = readings(cells)
+    refuse(table, name, ~(point | comma), f"is not a number; {mend}")
+    if cfg.decimal != "auto":
+        wrong = ~(point if cfg.decimal == "point" else comma)
+        refuse(table, name, wrong, f"is not a number with --decimal {cfg.decimal}; {mend}")
+        return MARKS[cfg.decimal]
+    if point.all() and comma.all():
+        if not table.decimal:
+            either = cells.str.contains("[.,]").to_numpy(bool)
+            refuse(table, name, either, "may have decimals or thousands; set --decimal point or comma")
+        return table.decimal or "."
+    mark, fits = (".", point) if point.sum() >= comma.sum() else (",", comma)
+    refuse(table, name, ~fits, "has another decimal mark than the rest of its column; mend it")
+    return mark
+
+
+def refuse(table: Table, name: str, wrong: np.ndarray, problem: str) -> None:
+    """Name the first cell in the mask `wrong`, if there is one."""
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"{table.where(row)}: {shorten(table.frame[name].iloc[row])!r} in column {name!r} {problem}"
+        )

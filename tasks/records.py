@@ -1,0 +1,180 @@
+"""Read the formats whose values have types: JSON Lines, Parquet and `datasets`."""
+
+import datetime
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tasks.grid import unique_names
+from tasks.numeric import NUMBER, is_missing
+from tasks.table import Table, check_width, listing, log, shorten, tidy
+
+JSON_TYPES = {
+    bool: "true or false",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def as_text(value: Any) -> str:
+    """A typed value as a clean CSV file would hold it."""
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ")
+    return str(value)
+
+
+def typed_table(source: str, columns: Mapping[str, Any], lines: Any, unit: str) -> Table:
+    frame = pd.DataFrame({name: pd.array(cells, dtype="string[pyarrow]") for name, cells in columns.items()})
+    if not columns:
+        raise ValueError(f"{source} has no columns of text or numbers")
+    names = unique_names([tidy(name) for name in columns], source)
+    return Table(source, frame.set_axis(names, axis="columns").set_axis(lines), unit, decimal=".")
+
+
+def looks_like_json(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*["\'}]', text))
+
+
+def read_json(text: str, source: str) -> Table:
+    """JSON Lines, or one JSON list of objects."""
+    unit = "record" if re.match(r"\s*\[", text) else "line"
+    columns: dict[str, list[str]] = {}
+    first_values: dict[str, tuple[int, Any]] = {}
+    lines: list[int] = []
+    for line, record in json_records(text, source, unit):
+        if not isinstance(record, dict):
+            raise ValueError(f'{source}, {unit} {line}: expected an object such as {{"name": "value"}}')
+        for name, value in record.items():
+            if name not in columns:
+                check_width(len(columns) + 1, source)
+                columns[name] = [""] * len(lines)
+            if value is not None and not (isinstance(value, str) and is_missing(value)):
+                first_line, first = first_values.setdefault(name, (line, value))
+                if not same_kind(first, value):
+                    raise ValueError(
+                        f"{source}, {unit} {line}: field {name!r} is {JSON_TYPES[type(value)]} "
+                        f"({shorten(as_text(value))}), but {JSON_TYPES[type(first)]} on {unit} {first_line}; "
+                        "give it one type"
+                    )
+        for name, cells in columns.items():
+            cells.append(as_text(record.get(name)))
+        lines.append(line)
+    try:
+        return typed_table(source, columns, lines, unit)
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{source}: {shorten(error.object)!r} has half of a \\u escape pair; mend it"
+        ) from None
+
+
+def same_kind(first: Any, value: Any) -> bool:
+    """3, 3.5 and "3" can share a field."""
+    return type(first) is type(value) or all(
+        type(each) in (int, float) or (isinstance(each, str) and NUMBER.fullmatch(each))
+        for each in (first, value)
+    )
+
+
+def json_records(text: str, source: str, unit: str) -> Iterator[tuple[int, Any]]:
+    if unit == "record":
+        yield from enumerate(parse_json(text, source, 1), 1)
+        return
+    for line, content in enumerate(text.split("\n"), 1):
+        if content.strip():
+            yield line, parse_json(content, source, line)
+
+
+def parse_json(text: str, source: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        fields = re.findall(r'"([^"\n]*)"\s*:', text[max(error.pos - 10_000, 0) : error.pos])
+        near = f" at or after field {fields[-1]!r}" if fields else ""
+        raise ValueError(
+            f"{source}, line {line + error.lineno - 1}: broken JSON{near} ({error.msg}, column {error.colno}); "
+            "mend that line"
+        ) from None
+    except RecursionError:
+        raise ValueError(f"{source}, line {line}: the JSON is nested too deeply") from None
+
+
+def read_parquet(data: bytes, source: str) -> Table:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        check_width(len(file.schema_arrow), source)
+        return from_arrow(file.read(), source)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{source} is a damaged Parquet file ({error})") from None
+
+
+def from_arrow(table: pa.Table, source: str) -> Table:
+    names = unique_names(table.column_names, source)
+    columns = {
+        name: arrow_text(column)
+        for name, column in zip(names, table.columns, strict=True)
+        if "binary" not in str(column.type) and not name.startswith("__index_level_")
+    }
+    if left_out := [name for name in names if name not in columns]:
+        log.info(f"{source}: left out {listing(left_out)} (binary data, or the index of pandas)")
+    return typed_table(source, columns, range(1, len(table) + 1), "row")
+
+
+def arrow_text(column: pa.ChunkedArray) -> Any:
+    if pa.types.is_floating(column.type):  # Arrow prints a float32 as 0.1, where Python adds noise digits
+        column = pc.if_else(pc.is_nan(column), None, column)
+    elif not (pa.types.is_integer(column.type) or pa.types.is_string(column.type)):
+        return [as_text(value) for value in column.to_pylist()]
+    return column.cast(pa.large_string()).fill_null("")
+
+
+def read_dataset(source: str, subset: str, split_names: Mapping[str, str]) -> dict[str, Table]:
+    """A name on the Hugging Face Hub, or a folder from `save_to_disk`."""
+    import datasets  # slow to import, and files do not need it
+
+    try:
+        loaded = (
+            datasets.load_from_disk(source)
+            if Path(source).is_dir()
+            else datasets.load_dataset(source, subset or None)
+        )
+    except Exception as error:  # the Hub's client has many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"{source} is no file, and `datasets` could not load it (--subset?): {reason}"
+        ) from None
+    parts = loaded if isinstance(loaded, dict) else {"train": loaded}
+    tables = {}
+    for name, part in parts.items():
+        split = split_names.get(name, "train" if len(parts) == 1 else "")
+        if not split or split in tables:
+            log.info(f"{source}: left out the split {name!r}")
+            continue
+        table = part.with_format("arrow")[:]
+        for index, column in enumerate(table.column_names):
+            if isinstance(feature := part.features[column], datasets.ClassLabel):
+                labels = dict(enumerate(feature.names))  # -1, for a hidden label, becomes a blank
+                cells = pa.array([labels.get(label) for label in table[column].to_pylist()], pa.string())
+                table = table.set_column(index, column, cells)
+        tables[split] = from_arrow(table, f"{source} ({name})")
+    if not tables:
+        raise ValueError(f"{source} has no train, validation or test split, only {listing(list(parts))}")
+    return tables

@@ -1,0 +1,155 @@
+"""A table in memory, and the flags that say how to read one. Tasks import both from `tasks.tables`."""
+
+import difflib
+import hashlib
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import pandas as pd
+
+log = logging.getLogger("trueloop")
+
+MAX_COLUMNS = 20_000
+MAX_FIELD_CHARS = 10_000_000
+MAX_UNPACKED_BYTES = 2 * 1024**3
+
+
+@dataclass
+class TableOptions:
+    val_data: str = ""  # a file of validation rows, in place of --val-fraction
+    test_data: str = ""  # a file of test rows, in place of --test-fraction
+    encoding: str = ""  # of a text file, such as cp1250 (default: detected)
+    delimiter: str = ""  # between fields: one character, or tab (default: detected)
+    quotes: Literal["auto", "csv", "text"] = "auto"  # whether " encloses fields (csv) or is plain text
+    header_row: int | None = None  # the line that names the columns; 0 = none (default: detected)
+    columns: list[str] | None = None  # names for the columns of a file with no header (default: 1, 2, ...)
+    decimal: Literal["auto", "point", "comma"] = "auto"  # the decimal mark
+    date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"  # how to read a date such as 01/02/2024
+    sheet: str = ""  # of an Excel workbook (default: the one that holds the table)
+    subset: str = ""  # the configuration of a `datasets` name
+    predictions: str = ""  # where --predict writes (default: predictions.csv in the run folder)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Every cell is text, and a blank is "". Only a task can tell whether `NA` or `007` is a word."""
+
+    source: str
+    frame: pd.DataFrame  # its index holds each row's line in the file
+    unit: str = "line"  # what that index counts
+    decimal: str = ""  # the file's decimal mark; "" where nothing in it tells
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.frame.columns)
+
+    def find(self, name: str, flag: str = "") -> str:
+        """The column that `name` means: its name, in any case and spacing, or its position from 1."""
+        if name in self.frame.columns:
+            return name
+        matches = [column for column in self.names if fold(column) == fold(name)]
+        if len(matches) == 1:
+            return matches[0]
+        if is_position(name, len(self.names)):
+            return self.names[int(name) - 1]
+        problem = f"{self.source} has no column {name!r}" + (f" ({flag})" if flag else "")
+        if not name:
+            problem = f"set {flag} to a column of {self.source}"
+        if self.names[0] == "1":
+            raise ValueError(
+                f"{problem}; it seems to have no header, so give a position from 1 to {len(self.names)}, "
+                "name the columns with --columns, or set --header-row"
+            )
+        raise ValueError(f"{problem}; {suggest(name, self.names)}")
+
+    def text(self, name: str) -> list[str]:
+        """A column exactly as it was written."""
+        return self.frame[self.find(name)].tolist()
+
+    def labels(self, name: str) -> list[str]:
+        """A column as labels or categories: spellings that differ only in how they were saved are one."""
+        codes, cells = pd.factorize(self.frame[self.find(name)])
+        labels = [clean_label(cell) for cell in cells]
+        return [labels[code] for code in codes]
+
+    def take(self, rows: Any) -> "Table":
+        """The rows at these positions: a slice, indices or a mask."""
+        return replace(self, frame=self.frame.iloc[rows])
+
+    def where(self, row: int) -> str:
+        """The place of the row at this position, for a message: "sales.csv, line 12"."""
+        return f"{self.source}, {self.unit} {self.frame.index[row]}"
+
+    def without_blanks(self, names: Iterable[str]) -> "Table":
+        """Leave out the rows that are blank in any of these columns, and say so."""
+        table = self
+        for name in map(self.find, names):
+            table = table.without((table.frame[name].str.strip() == "").to_numpy(), f"no {name!r}")
+        return table
+
+    def without(self, mask: Any, reason: str) -> "Table":
+        """Leave out the rows in `mask`, and say so: "left out 3 rows with <reason>"."""
+        if mask.all():
+            raise ValueError(f"every row of {self.source} has {reason}")
+        if mask.any():
+            first = f"{self.unit} {self.frame.index[mask.argmax()]}"
+            log.info(f"{self.source}: left out {count(mask.sum(), 'row')} with {reason} (first: {first})")
+        return self.take(~mask)
+
+
+def digest(tables: Iterable[Table]) -> str:
+    """A fingerprint of the cells, for meta: with it a resume notices an edit to any of the files."""
+    hashed = hashlib.sha256()
+    for table in tables:
+        hashed.update(pd.util.hash_pandas_object(table.frame, index=False).to_numpy().tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def tidy(text: str) -> str:
+    """Without stray or invisible spaces, and with accents in one form."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def fold(name: str) -> str:
+    """What two spellings of one name have in common."""
+    return re.sub(r"[ _-]+", " ", tidy(name).casefold())
+
+
+def clean_label(cell: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", tidy(cell))  # pandas saves 1 as 1.0 in a column with blanks
+
+
+def is_position(name: str, width: int) -> bool:
+    return name.isdecimal() and 1 <= int(name) <= width
+
+
+def suggest(name: str, choices: Sequence[str]) -> str:
+    folded = {fold(choice): choice for choice in choices}
+    if nearest := difflib.get_close_matches(fold(name), folded, n=1):
+        return f"did you mean {folded[nearest[0]]!r}?"
+    return f"it has {listing(choices)}"
+
+
+def listing(items: Sequence[str], most: int = 12) -> str:
+    shown = ", ".join(repr(shorten(item)) for item in items[:most])
+    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def shorten(text: str, most: int = 40) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def check_width(width: int, source: str) -> None:
+    if width > MAX_COLUMNS:
+        raise ValueError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}")

@@ -1,0 +1,83 @@
+"""Read a sheet of an Excel workbook."""
+
+import io
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tasks.grid import TITLE_ROWS, Row, table_from_rows
+from tasks.optional import require
+from tasks.records import as_text
+from tasks.table import MAX_UNPACKED_BYTES, Table, fold, listing, log, suggest
+
+
+def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str]) -> Table:
+    check_archive(data, source)
+    openpyxl = require("openpyxl")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which do not matter here
+        try:
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        except Exception as error:  # whatever its XML and zip readers raise
+            raise damaged(source, error) from None
+        sheet = choose_sheet(book.worksheets, source, cfg.sheet, expect)
+        if len(book.worksheets) > 1:
+            log.info(f"{source}: took the sheet {sheet.title!r} (--sheet)")
+        table = table_from_rows(rows_of(sheet, source), source, "row", cfg, expect)
+    return replace(table, decimal=".")
+
+
+def check_archive(data: bytes, source: str) -> None:
+    try:
+        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    except zipfile.BadZipFile as error:
+        raise damaged(source, error) from None
+    if not any(member.filename.startswith("xl/") for member in members):
+        raise ValueError(
+            f"{source} is a zip archive but no Excel workbook; unpack it, or save it as .xlsx or CSV"
+        )
+    if (size := sum(member.file_size for member in members)) > MAX_UNPACKED_BYTES:
+        raise ValueError(
+            f"{source} unpacks to {size:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}, so save it as CSV"
+        )
+
+
+def damaged(source: str, error: Exception) -> ValueError:
+    return ValueError(f"{source} is a damaged workbook ({error}); save it again")
+
+
+def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str]) -> Any:
+    if name:
+        for sheet in sheets:
+            if fold(sheet.title) == fold(name):
+                return sheet
+        raise ValueError(
+            f"{source} has no sheet {name!r}; {suggest(name, [sheet.title for sheet in sheets])}"
+        )
+    scores = {}
+    for sheet in sheets:
+        top = list(islice((cells for _, cells in rows_of(sheet, source) if cells), TITLE_ROWS))
+        if top and sheet.sheet_state == "visible":
+            found = max(len(set(map(fold, expect)).intersection(map(fold, cells))) for cells in top)
+            scores[sheet] = (found, max(map(len, top)) > 1)  # a sheet of notes has one column
+    if not scores:
+        raise ValueError(f"{source} is empty")
+    best = [sheet for sheet, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise ValueError(f"{source} has the sheets {listing([sheet.title for sheet in best])}; set --sheet")
+    return best[0]
+
+
+def rows_of(sheet: Any, source: str) -> Iterator[Row]:
+    sheet.reset_dimensions()  # the size that a file states is often wrong
+    try:
+        for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            cells = [as_text(value) for value in values]
+            while cells and not cells[-1]:
+                cells.pop()
+            yield number, cells
+    except Exception as error:
+        raise damaged(source, error) from None
