@@ -54,17 +54,13 @@ def loosely(label: str) -> str | float:
     return float(number) if NUMBER.fullmatch(number) else label.casefold()
 
 
-def encode_labels(
-    labels: Sequence[str], classes: Sequence[str], where: Callable[[int], str] | None = None
-) -> Tensor:
+def encode_labels(labels: Sequence[str], classes: Sequence[str], where: Callable[[int], str] | None = None) -> Tensor:
     """Class indices. `where`, such as `Table.where`, names the place of a label that is not in the map."""
     indices = look_up(labels, classes)
     if (indices < 0).any():
         row = int(indices.argmin())
         place = f"{where(row)}: " if where else ""
-        raise ValueError(
-            f"{place}the label {shorten(labels[row])!r} is not one of this model's: {listing(classes)}"
-        )
+        raise ValueError(f"{place}the label {shorten(labels[row])!r} is not one of this model's: {listing(classes)}")
     return torch.from_numpy(indices)
 
 
@@ -74,14 +70,10 @@ def classification_pairs(
     """The (sum, count) pairs of loss and accuracy; in evaluation also the counts behind macro-F1."""
     rows, classes = logits.shape
     guesses = logits.argmax(-1)
-    loss = F.cross_entropy(
-        logits.float(), targets, reduction="sum", label_smoothing=label_smoothing * training
-    )
+    loss = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing * training)
     pairs = {"loss": (loss, rows), "accuracy": ((guesses == targets).sum(), rows)}
     if not training:
-        tallies = [
-            each.bincount(minlength=classes) for each in (targets[guesses == targets], targets, guesses)
-        ]
+        tallies = [each.bincount(minlength=classes) for each in (targets[guesses == targets], targets, guesses)]
         pairs["class_counts"] = (torch.stack(tallies), rows)
         if classes <= MAX_MATRIX_CLASSES:
             cells = (targets * classes + guesses).bincount(minlength=classes**2)

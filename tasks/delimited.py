@@ -70,9 +70,7 @@ def detect_delimiter(text: str, expect: Sequence[str]) -> str:
 
 
 def evenness(text: str, delimiter: str) -> float:
-    quoting = (
-        csv.QUOTE_NONE if delimiter == "\t" and has_plain_quotes(text[:100_000], "\t") else csv.QUOTE_MINIMAL
-    )
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and has_plain_quotes(text[:100_000], "\t") else csv.QUOTE_MINIMAL
     reader = csv.reader(lines_of(text), delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
     try:
         widths = [len(cells) for cells in islice(filter(None, reader), SAMPLE_ROWS)]
@@ -95,6 +93,4 @@ def has_plain_quotes(text: str, delimiter: str) -> bool:
     # The quotes pair up, but perhaps by chance: then each line that they join is a whole row.
     joined = ["\t".join(cells).split("\n") for cells in rows if any("\n" in cell for cell in cells)]
     tabs = Counter(len(cells) - 1 for cells in rows if cells).most_common(1)[0][0]
-    return bool(tabs and joined) and all(
-        line.count("\t") == tabs for lines in joined for line in lines if line
-    )
+    return bool(tabs and joined) and all(line.count("\t") == tabs for lines in joined for line in lines if line)

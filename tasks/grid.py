@@ -16,7 +16,7 @@ Row = tuple[int, list[str]]  # its line, and its cells
 HEAD_ROWS = 200  # looked at to find the header
 TITLE_ROWS = 30  # the most that may lie above it
 CHUNK_ROWS = 20_000  # Python strings are large, so rows move into Arrow columns a chunk at a time
-FIGURE = re.compile(r"[-+−($€£ ]*[.,]?\d[\d.,:/ TZeE+-]*[%)€ ]*")  # a number, a date or a time
+FIGURE = re.compile(r"[-+\u2212($€£ ]*[.,]?\d[\d.,:/ TZeE+-]*[%)€ ]*")  # a number, a date or a time
 TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
@@ -40,7 +40,7 @@ def table_from_rows(rows: Iterable[Row], source: str, unit: str, cfg: Any, expec
     if has_header:
         frame, names = frame[used], unique_names([header[column] for column in used], source)
     else:
-        names = given_names(cfg.columns, width, source)
+        names = given_names(cfg.columns, width, source, expect)
     table = Table(source, frame.set_axis(names, axis="columns"), unit)
     return without_footer(without_repeated_header(table) if has_header else table)
 
@@ -57,7 +57,7 @@ def locate(head: list[Row], source: str, cfg: Any, expect: Sequence[str]) -> tup
     rows = [cells for _, cells in head]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
     width = max(filled)
-    names = {fold(name) for name in expect if not is_position(name, max(map(len, rows)))}
+    names = {fold(name) for name in expect if not is_position(name, max(map(len, rows)) + 1)}
     found = [len(names.intersection(map(fold, cells))) for cells in rows[:TITLE_ROWS]]
     wide = [index for index in range(len(found)) if filled[index] > width / 2] or [0]
     named = max(wide, key=lambda index: found[index])
@@ -72,9 +72,7 @@ def locate(head: list[Row], source: str, cfg: Any, expect: Sequence[str]) -> tup
     if is_header is None:  # words above words: whoever gives positions or --columns sees no header
         is_header = not (cfg.columns or (expect and not names))
         if is_header:
-            log.info(
-                f"{source}: took {listing(rows[wide[0]], 4)} as the header; if it is data, set --header-row 0"
-            )
+            log.info(f"{source}: took {listing(rows[wide[0]], 4)} as the header; if it is data, set --header-row 0")
     if is_header:
         return wide[0], True
     return next(index for index, cells in enumerate(rows) if filled[index] > 1 or index == wide[0]), False
@@ -136,11 +134,12 @@ def unique_names(header: list[str], source: str) -> list[str]:
     return names
 
 
-def given_names(columns: list[str] | None, width: int, source: str) -> list[str]:
+def given_names(columns: list[str] | None, width: int, source: str, expect: Sequence[str]) -> list[str]:
+    trained = columns or [str(position) for position in range(1, width + 2)]
+    if len(trained) > width == len(set(expect)) and set(expect) <= set(trained):
+        columns = [name for name in trained if name in expect]  # as in training, less the target
     if columns and len(columns) != width:
-        raise ValueError(
-            f"--columns has {count(len(columns), 'name')}, but {source} has {count(width, 'column')}"
-        )
+        raise ValueError(f"--columns has {count(len(columns), 'name')}, but {source} has {count(width, 'column')}")
     names = unique_names(columns or [str(position) for position in range(1, width + 1)], source)
     log.info(f"{source}: no header, so its columns are {listing(names)} (--columns, --header-row)")
     return names

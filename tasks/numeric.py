@@ -22,16 +22,16 @@ MISSING = {
     "\\n",
     "-",
     "--",
-    "–",
-    "—",
+    "\u2013",
+    "\u2014",
     "?",
     ".",
 }
 MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 WRITTEN_WITH = {  # by decimal mark; thousands come in threes, or in twos as in India
-    ".": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([, '’][0-9]{2,3})*[, '’][0-9]{3})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
-    ",": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([. '’][0-9]{3})+)(,[0-9]*)?|,[0-9]+)([eE][-+]?[0-9]+)?",
+    ".": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([, '][0-9]{2,3})*[, '][0-9]{3})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+    ",": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([. '][0-9]{3})+)(,[0-9]*)?|,[0-9]+)([eE][-+]?[0-9]+)?",
 }
 MARKS = {"point": ".", "comma": ","}
 
@@ -50,7 +50,8 @@ def matches(cells: pd.Series, pattern: str) -> np.ndarray:
 
 def bare(cells: pd.Series) -> pd.Series:
     """Without currency and percent signs, and with one way to write a minus."""
-    cells = cells.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.replace("[−–]", "-", regex=True)
+    cells = cells.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.replace("[\u2212\u2013]", "-", regex=True)
+    cells = cells.str.replace("\u2019", "'")
     cells = cells.str.replace(r" ?[$€£¥₹%] ?|^'", "", regex=True).str.strip()
     return cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^([^-]+)-$", r"-\1", regex=True)
 
@@ -122,6 +123,4 @@ def refuse(table: Table, name: str, wrong: np.ndarray, problem: str) -> None:
     """Name the first cell in the mask `wrong`, if there is one."""
     if wrong.any():
         row = int(wrong.argmax())
-        raise ValueError(
-            f"{table.where(row)}: {shorten(table.frame[name].iloc[row])!r} in column {name!r} {problem}"
-        )
+        raise ValueError(f"{table.where(row)}: {shorten(table.frame[name].iloc[row])!r} in column {name!r} {problem}")

@@ -81,16 +81,13 @@ def read_json(text: str, source: str) -> Table:
     try:
         return typed_table(source, columns, lines, unit)
     except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{source}: {shorten(error.object)!r} has half of a \\u escape pair; mend it"
-        ) from None
+        raise ValueError(f"{source}: {shorten(error.object)!r} has half of a \\u escape pair; mend it") from None
 
 
 def same_kind(first: Any, value: Any) -> bool:
     """3, 3.5 and "3" can share a field."""
     return type(first) is type(value) or all(
-        type(each) in (int, float) or (isinstance(each, str) and NUMBER.fullmatch(each))
-        for each in (first, value)
+        type(each) in (int, float) or (isinstance(each, str) and NUMBER.fullmatch(each)) for each in (first, value)
     )
 
 
@@ -107,11 +104,11 @@ def parse_json(text: str, source: str, line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        line += error.lineno - 1
         fields = re.findall(r'"([^"\n]*)"\s*:', text[max(error.pos - 10_000, 0) : error.pos])
         near = f" at or after field {fields[-1]!r}" if fields else ""
         raise ValueError(
-            f"{source}, line {line + error.lineno - 1}: broken JSON{near} ({error.msg}, column {error.colno}); "
-            "mend that line"
+            f"{source}, line {line}: broken JSON{near} ({error.msg}, column {error.colno}); mend that line"
         ) from None
     except RecursionError:
         raise ValueError(f"{source}, line {line}: the JSON is nested too deeply") from None
@@ -152,15 +149,11 @@ def read_dataset(source: str, subset: str, split_names: Mapping[str, str]) -> di
 
     try:
         loaded = (
-            datasets.load_from_disk(source)
-            if Path(source).is_dir()
-            else datasets.load_dataset(source, subset or None)
+            datasets.load_from_disk(source) if Path(source).is_dir() else datasets.load_dataset(source, subset or None)
         )
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{source} is no file, and `datasets` could not load it (--subset?): {reason}"
-        ) from None
+        raise ValueError(f"{source} is no file, and `datasets` could not load it (--subset?): {reason}") from None
     parts = loaded if isinstance(loaded, dict) else {"train": loaded}
     tables = {}
     for name, part in parts.items():

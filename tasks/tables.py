@@ -40,9 +40,7 @@ SPLIT_NAMES = {
 FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"}
 
 
-def load_splits(
-    cfg: Any, required: Mapping[str, str] | None = None, expect: Sequence[str] = ()
-) -> dict[str, Table]:
+def load_splits(cfg: Any, required: Mapping[str, str] | None = None, expect: Sequence[str] = ()) -> dict[str, Table]:
     """The "train", "val" and "test" rows: the data's own splits or files, or else a seeded split.
 
     `required` maps a flag to the column that it names. That column must exist, and rows that are blank
@@ -110,9 +108,7 @@ def read_own_splits(source: str, cfg: Any, expect: Sequence[str]) -> dict[str, T
         tables = read_dataset(source, cfg.subset, SPLIT_NAMES)
     else:
         nearby = sorted(file.name for file in path.parent.glob("*"))
-        raise FileNotFoundError(
-            f"{source} does not exist" + (f"; {suggest(path.name, nearby)}" if nearby else "")
-        )
+        raise FileNotFoundError(f"{source} does not exist" + (f"; {suggest(path.name, nearby)}" if nearby else ""))
     for table in tables.values():
         if len(table) == 0:
             raise ValueError(f"{table.source} has no rows")
@@ -121,10 +117,7 @@ def read_own_splits(source: str, cfg: Any, expect: Sequence[str]) -> dict[str, T
 
 
 def is_dataset_name(source: str) -> bool:
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source))
-        and Path(source).suffix.lower() not in FILE_SUFFIXES
-    )
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and Path(source).suffix.lower() not in FILE_SUFFIXES
 
 
 def split_files(folder: Path) -> dict[str, Path]:
@@ -161,9 +154,7 @@ def gunzip(data: bytes, source: str) -> bytes:
         with gzip.open(io.BytesIO(data)) as file:
             while chunk := file.read(1 << 20):
                 if unpacked.tell() + len(chunk) > MAX_UNPACKED_BYTES:
-                    raise ValueError(
-                        f"{source} unpacks to over {MAX_UNPACKED_BYTES:,} bytes; unpack it first"
-                    )
+                    raise ValueError(f"{source} unpacks to over {MAX_UNPACKED_BYTES:,} bytes; unpack it first")
                 unpacked.write(chunk)
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"{source} is a damaged gzip file ({error})") from None

@@ -36,13 +36,9 @@ def check_archive(data: bytes, source: str) -> None:
     except zipfile.BadZipFile as error:
         raise damaged(source, error) from None
     if not any(member.filename.startswith("xl/") for member in members):
-        raise ValueError(
-            f"{source} is a zip archive but no Excel workbook; unpack it, or save it as .xlsx or CSV"
-        )
+        raise ValueError(f"{source} is a zip archive but no Excel workbook; unpack it, or save it as .xlsx or CSV")
     if (size := sum(member.file_size for member in members)) > MAX_UNPACKED_BYTES:
-        raise ValueError(
-            f"{source} unpacks to {size:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}, so save it as CSV"
-        )
+        raise ValueError(f"{source} unpacks to {size:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}, so save it as CSV")
 
 
 def damaged(source: str, error: Exception) -> ValueError:
@@ -54,9 +50,7 @@ def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str
         for sheet in sheets:
             if fold(sheet.title) == fold(name):
                 return sheet
-        raise ValueError(
-            f"{source} has no sheet {name!r}; {suggest(name, [sheet.title for sheet in sheets])}"
-        )
+        raise ValueError(f"{source} has no sheet {name!r}; {suggest(name, [sheet.title for sheet in sheets])}")
     scores = {}
     for sheet in sheets:
         top = list(islice((cells for _, cells in rows_of(sheet, source) if cells), TITLE_ROWS))

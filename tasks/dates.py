@@ -1,0 +1,84 @@
+"""Read a column's text as times: 2024-01-31 14:00, 31.01.2024, 1/31/24 2:00 PM and 31 Jan 2024."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tasks.numeric import matches, missing, refuse
+from tasks.table import Table
+
+MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
+ZONE = r"(?: ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?))"
+TIME_OF_DAY = rf"(?:(?:T|,? +){CLOCK}{ZONE}?)?"
+YEAR_FIRST = r"\d{4}(?:[-/.]\d\d?[-/.]\d\d?|[-/]\d\d|-?Q[1-4])"
+IN_WORDS = rf"(?:[A-Za-z]+,? )?(?:(?:\d\d?\.?[ -])?{MONTH}[ -]|{MONTH} \d\d?,? )\d{{4}}|\d\d?[ -]{MONTH}[ -]\d\d"
+IN_ANY_ORDER = r"(\d\d?)([-/.])(\d\d?)[-/.](\d{4}|\d\d)"
+DATE = rf"(?:{YEAR_FIRST}|{IN_WORDS}|{IN_ANY_ORDER}){TIME_OF_DAY}"
+
+
+def date_share(table: Table, name: str, pattern: str = DATE) -> float:
+    """The share of dates among the column's values."""
+    cells = plain(table.frame[name])
+    cells = cells[~missing(cells)]
+    return float(matches(cells, pattern).mean()) if len(cells) else 0.0
+
+
+def plain(cells: pd.Series) -> pd.Series:
+    return cells.str.replace("[\u00a0\u202f]", " ", regex=True).str.strip().str.lstrip("'")
+
+
+def date_order(table: Table, name: str, cfg: Any, usual: str = "") -> str:
+    """How to read the column's dates of the form 01/02/2024; "" if it has none.
+
+    `usual`, the order in the training data, decides where the column itself does not.
+    """
+    cells = plain(table.frame[name])
+    unclear = matches(cells, IN_ANY_ORDER + TIME_OF_DAY)
+    if not unclear.any():
+        return ""
+    if cfg.date_order != "auto":
+        return cfg.date_order
+    parts = cells[unclear].str.extract(IN_ANY_ORDER)
+    first, second, short_year = parts[0].astype(int), parts[2].astype(int), parts[3].str.len() == 2
+    may_lead_with_year = (short_year & ((parts[1] == "-") | (first > 31))).any()
+    if not may_lead_with_year:
+        if (first > 12).any() or (second > 12).any():
+            return "dmy" if (first > 12).sum() >= (second > 12).sum() else "mdy"
+        if (parts[1] == ".").all():  # no country writes the month first with dots
+            return "dmy"
+    if not usual:
+        refuse(table, name, unclear, "can be read in more than one way; set --date-order dmy, mdy or ymd")
+    return usual
+
+
+def to_times(table: Table, name: str, order: str, mend: str = "mend it") -> pd.DatetimeIndex:
+    """The column as times, NaT for blanks. Those with offsets are moved to the latest one's offset."""
+    cells = plain(table.frame[name])
+    blank = missing(cells)
+    refuse(table, name, ~blank & ~matches(cells, DATE), f"is not a date; {mend}")
+    zoned = matches(cells, f".*{CLOCK}{ZONE}")
+    if zoned.any():
+        refuse(table, name, ~blank & ~zoned, "has no time zone, but others in its column have one; mend it")
+    cells = year_first(cells.mask(blank, ""), order)
+    times = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
+    others = times.isna().to_numpy() & ~blank
+    if others.any():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the slow, general parser is meant here
+            times[others] = pd.to_datetime(cells[others], format="mixed", errors="coerce", utc=True)
+    misread = matches(cells, r"\d{4}[-/.](?:1[3-9]|[2-9]\d).*")  # that parser would swap day and month
+    refuse(table, name, (times.isna().to_numpy() & ~blank) | misread, f"is not a real date; {mend}")
+    zone = pd.Timestamp(cells.iloc[np.argmax(times.array.asi8)]).tz if zoned.any() else None
+    return pd.DatetimeIndex(times).tz_convert(zone)
+
+
+def year_first(cells: pd.Series, order: str) -> pd.Series:
+    if not order:
+        return cells
+    layout = {"dmy": r"\4-\3-\1", "mdy": r"\4-\1-\3", "ymd": r"\1-\3-\4"}[order]
+    cells = cells.str.replace(f"^{IN_ANY_ORDER}", layout, regex=True)
+    cells = cells.str.replace(r"^(69|[7-9]\d)(-\d)", r"19\1\2", regex=True)  # two-digit years, as in POSIX
+    return cells.str.replace(r"^(\d\d-\d)", r"20\1", regex=True)

@@ -1,0 +1,123 @@
+"""Decide how to take each column of a table (a JSON plan, fitted on training rows), and apply that plan."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasks.classification import label_order, look_up
+from tasks.dates import date_order, date_share, to_times
+from tasks.numeric import matches, number_share, to_numbers
+from tasks.table import Table, count, fold, listing, log
+
+MAX_CATEGORIES = 10_000  # of a column; rarer ones count as unseen
+MOSTLY = 0.8  # a column with this share of numbers or dates is one of those, and its other cells are errors
+ID_NAME = re.compile(r"(.* )?(id|uuid|key)|index|idx|row( number)?|no\.?|nr\.?|#|unnamed:? \d+")
+KINDS = ("number", "date", "category")
+
+
+def plan_columns(train: Table, whole: Table, target: str, cfg: Any) -> list[dict]:
+    """A plan for every input column. `whole` has the held-out rows too, and only settles how dates are spelt."""
+    chosen: dict[str, str] = {}
+    for flag, kind in (("ignore", "--ignore"), ("categorical", "category"), ("numeric", "number")):
+        for name in (train.find(name, f"--{flag}") for name in getattr(cfg, flag) or []):
+            if chosen.setdefault(name, kind) != kind:
+                raise ValueError(f"{name!r} is given to two of --ignore, --categorical and --numeric; pick one")
+    kinds = {name: chosen.get(name) or infer_kind(train, name) for name in train.names if name != target}
+    plans = [plan_column(train, whole, name, kind, cfg) for name, kind in kinds.items() if kind in KINDS]
+    for kind in dict.fromkeys(kinds.values()):
+        names = listing([name for name in kinds if kinds[name] == kind], most=50)
+        log.info(f"{kind} columns: {names}" if kind in KINDS else f"left out ({kind}): {names}")
+    if not plans:
+        raise ValueError(f"{train.source} has no column to predict {target!r} from; see --categorical, --numeric")
+    return plans
+
+
+def infer_kind(table: Table, name: str) -> str:
+    """One of KINDS, or the reason to leave the column out."""
+    cells = table.frame[name].str.strip()
+    values = cells[cells != ""]
+    distinct, share = values.nunique(), number_share(table, name)
+    if cells.nunique() == 1:
+        return "one value in all training rows"
+    all_differ = distinct > 0.95 * len(values) and distinct >= 10
+    if share > 0 and matches(values, r"\d{1,18}").all():
+        named_id = ID_NAME.fullmatch(fold(re.sub(r"(?<=[a-z])I[dD]$", " id", name)))
+        numbers = values.astype("int64")
+        counts_rows = numbers.is_monotonic_increasing and numbers.iloc[-1] < 2 * len(numbers)
+        if all_differ and (named_id or counts_rows):
+            return "an id; --numeric keeps it"
+        if named_id or matches(values, r"0\d{3,}").any():  # codes, such as the postcode 01067
+            return "category"
+    if share == 1 or (share >= MOSTLY and distinct > 10):
+        return "number"
+    if date_share(table, name) >= MOSTLY:
+        return "date"
+    return "an id or free text; --categorical keeps it" if all_differ else "category"
+
+
+def plan_column(train: Table, whole: Table, name: str, kind: str, cfg: Any) -> dict:
+    plan: dict[str, Any] = {"name": name, "kind": kind}
+    if kind == "category":
+        counts = Counter(train.labels(name))
+        common = [label for label, times in counts.most_common(MAX_CATEGORIES) if times > 1 or len(counts) <= 100]
+        return plan | {"categories": sorted(common, key=label_order)}
+    if kind == "date":
+        plan["order"] = date_order(whole, name, cfg)
+    values = read_values(train, plan, cfg)[0]
+    plan["blanks"] = bool(np.isnan(values).any())  # then being blank is an input of its own
+    values = values[~np.isnan(values)]
+    if len(values) == 0:
+        raise ValueError(f"column {name!r} of {train.source} has no values in the training rows; --ignore it")
+    low, middle, high = np.percentile(values, [5, 50, 95])
+    scale = (high - low) / 3.3 or values.std() or 1.0  # a standard deviation that outliers do not inflate
+    return plan | {"center": float(middle), "scale": float(scale)}
+
+
+def read_values(table: Table, plan: dict, cfg: Any) -> list[np.ndarray]:
+    """A column's numbers, NaN where blank; for dates, days since 1970 and then their place in each cycle."""
+    name = table.find(plan["name"])
+    mend = "mend it" if cfg.meta else "mend it, or give the column to --categorical or --ignore"
+    if plan["kind"] == "number":
+        return [to_numbers(table, name, cfg, mend)]
+    times = to_times(table, name, date_order(table, name, cfg, plan["order"]), mend)
+    days = np.where(times.isna(), np.nan, times.asi8 / 86_400e6)
+    turns = [2 * np.pi * days / period for period in (1, 7, 365.2425)]
+    return [days, *np.sin(turns), *np.cos(turns)]
+
+
+def encode_columns(table: Table, plans: list[dict], cfg: Any, label: str) -> tuple[Tensor, Tensor]:
+    """Scaled numbers, and category codes with 0 for an unseen one. `label` leads the report of both."""
+    numbers, codes, blanks, unseen = [], [], {}, {}
+    for plan in plans:
+        name = plan["name"]
+        if plan["kind"] == "category":
+            codes.append(look_up(table.labels(name), plan["categories"]) + 1)
+            unseen[name] = int((codes[-1] == 0).sum())
+            continue
+        values, *cycles = read_values(table, plan, cfg)
+        scaled = 3 * np.arcsinh((values - plan["center"]) / plan["scale"] / 3)  # tames outliers
+        flags = [np.isnan(values)] if plan["blanks"] else []
+        numbers += [np.nan_to_num(column).astype(np.float32) for column in (scaled, *flags, *cycles)]
+        blanks[name] = int(np.isnan(values).sum())
+    report(f"{label}: filled in the training median for", blanks, "blank")
+    report(f"{label}: took as unknown", unseen, "rare or unseen value")
+    return as_matrix(numbers, len(table), np.float32), as_matrix(codes, len(table), np.int64)
+
+
+def number_width(plan: dict) -> int:
+    """How many numbers `encode_columns` makes of this column."""
+    return 0 if plan["kind"] == "category" else 1 + plan["blanks"] + 6 * (plan["kind"] == "date")
+
+
+def as_matrix(columns: list[np.ndarray], rows: int, dtype: type) -> Tensor:
+    return torch.from_numpy(np.stack(columns, axis=1) if columns else np.zeros((rows, 0), dtype))
+
+
+def report(action: str, counts: dict[str, int], noun: str) -> None:
+    if parts := [f"{name!r} {number:,}" for name, number in counts.items() if number]:
+        more = f" and {len(parts) - 12:,} more columns" if len(parts) > 12 else ""
+        log.info(f"{action} {count(sum(counts.values()), noun)} ({', '.join(parts[:12])}{more})")
