@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tasks.grid import Row, table_from_rows
+from tasks.grid import TITLE_ROWS, Row, table_from_rows
 from tasks.numeric import find_decimal_mark
 from tasks.table import MAX_FIELD_CHARS, Table, fold, log
 
@@ -61,23 +61,27 @@ def parse(text: str, source: str, delimiter: str, quoted: bool) -> Iterator[Row]
 
 
 def detect_delimiter(text: str, expect: Sequence[str]) -> str:
-    """The one that cuts the most rows into the same number of fields."""
-    first = text.lstrip().partition("\n")[0].strip('"')
-    scores = {delimiter: evenness(text, delimiter) for delimiter in DELIMITERS}
-    best = max(scores, key=scores.__getitem__)
-    lone_name = best == "," and "," not in first and fold(first) in map(fold, expect)
-    return NO_DELIMITER if scores[best] <= 0.5 or lone_name else best
+    """The one that cuts the most rows into the same number of fields, unless the file has one column."""
+    samples = {delimiter: sample_rows(text, delimiter) for delimiter in DELIMITERS}
+    best = max(samples, key=lambda delimiter: evenness(samples[delimiter]))
+    rows, names = samples[best], set(map(fold, expect))
+    header = next((cells for cells in rows[:TITLE_ROWS] if len(cells) > 1 and names & set(map(fold, cells))), None)
+    first_is_name = bool(rows) and len(rows[0]) == 1 and fold(rows[0][0]) in names
+    return best if header or (evenness(rows) > 0.5 and not first_is_name) else NO_DELIMITER
 
 
-def evenness(text: str, delimiter: str) -> float:
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and has_plain_quotes(text[:100_000], "\t") else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines_of(text), delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
+def sample_rows(text: str, delimiter: str) -> list[list[str]]:
+    plain = delimiter == "\t" and has_plain_quotes(text[:100_000], delimiter)
+    reader = csv.reader(lines_of(text), delimiter=delimiter, quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL)
     try:
-        widths = [len(cells) for cells in islice(filter(None, reader), SAMPLE_ROWS)]
+        return list(islice(filter(None, reader), SAMPLE_ROWS))
     except csv.Error:
-        return 0.0
-    cut = Counter(width for width in widths if width > 1)
-    return (max(cut.values()) + cut.total()) / (2 * len(widths)) if cut else 0.0
+        return []
+
+
+def evenness(rows: list[list[str]]) -> float:
+    cut = Counter(len(cells) for cells in rows if len(cells) > 1)
+    return (max(cut.values()) + cut.total()) / (2 * len(rows)) if cut else 0.0
 
 
 def has_plain_quotes(text: str, delimiter: str) -> bool:

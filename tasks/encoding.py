@@ -36,7 +36,10 @@ def decode(data: bytes, source: str, encoding: str = "") -> str:
         raise ValueError(f"{source}, line {line}: not valid {encoding}; mend it or set --encoding") from None
     text = text.lstrip("\ufeff").rstrip("\0\x1a")  # padding, and the end-of-file mark of DOS
     if "\0" in text:
-        raise ValueError(f"{source} is not {encoding} text (it has NUL bytes); if it is text, set --encoding")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{source}, line {line}: a NUL byte; if this is text, remove it or set --encoding")
+    if not data.isascii() and not codecs.lookup(encoding).name.startswith("utf") and is_mostly_utf8(data):
+        log.info(f"{source}: looks like UTF-8, but was read as {encoding} (--encoding)")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -39,14 +39,15 @@ class Options(TableOptions):
 DEFAULTS = {
     "steps": 2000,
     "batch_size": 128,
-    "optimizer": "adamw",
     "lr": 1e-3,
     "weight_decay": 0.0,
-    "schedule": "cosine",
+    "warmup_steps": 0.05,
+    "beta2": 0.95,
     "val_fraction": 0.2,
     "test_fraction": 0.2,
-    "monitor": "val/loss",
+    "probe_rows": 8192,
 }
+MAY_CHANGE = {"predictions"}
 
 
 class Windows:

@@ -5,6 +5,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tasks.grid import unique_names
-from tasks.numeric import NUMBER, is_missing
+from tasks.numeric import NUMBER, find_decimal_mark, is_missing
 from tasks.table import Table, check_width, listing, log, shorten, tidy
 
 JSON_TYPES = {
@@ -27,14 +29,14 @@ JSON_TYPES = {
 }
 
 
-def as_text(value: Any) -> str:
-    """A typed value as a clean CSV file would hold it."""
+def as_text(value: Any, cfg: Any = None) -> str:
+    """A typed value as a clean CSV file would hold it. Its decimal mark follows --decimal, like text."""
     if isinstance(value, str):
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+    if isinstance(value, float | Decimal):
+        return str(value).removesuffix(".0").replace(".", written_mark(cfg))
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, datetime.datetime):
@@ -42,19 +44,29 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def typed_table(source: str, columns: Mapping[str, Any], lines: Any, unit: str) -> Table:
+def written_mark(cfg: Any) -> str:
+    return "," if cfg and cfg.decimal == "comma" else "."
+
+
+def with_decimal_mark(table: Table, format: str) -> Table:
+    """Typed numbers were given points. If numbers stored as text have commas, 1.234 could be either kind."""
+    return replace(table, format=format, decimal="." if find_decimal_mark(table, point_is_usual=True) == "." else "")
+
+
+def typed_table(source: str, columns: Mapping[str, Any], lines: Any, unit: str, format: str) -> Table:
     frame = pd.DataFrame({name: pd.array(cells, dtype="string[pyarrow]") for name, cells in columns.items()})
     if not columns:
         raise ValueError(f"{source} has no columns of text or numbers")
     names = unique_names([tidy(name) for name in columns], source)
-    return Table(source, frame.set_axis(names, axis="columns").set_axis(lines), unit, decimal=".")
+    return with_decimal_mark(Table(source, frame.set_axis(names, axis="columns").set_axis(lines), unit), format)
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*["\'}]', text))
+    """A comment or a Markdown fence may lead. That is not JSON, but should be refused as broken JSON."""
+    return bool(re.match(r'(\s*(#|//|```).*\n)*\s*(\[\s*)?\{\s*["\'}]', text))
 
 
-def read_json(text: str, source: str) -> Table:
+def read_json(text: str, source: str, cfg: Any) -> Table:
     """JSON Lines, or one JSON list of objects."""
     unit = "record" if re.match(r"\s*\[", text) else "line"
     columns: dict[str, list[str]] = {}
@@ -76,10 +88,10 @@ def read_json(text: str, source: str) -> Table:
                         "give it one type"
                     )
         for name, cells in columns.items():
-            cells.append(as_text(record.get(name)))
+            cells.append(as_text(record.get(name), cfg))
         lines.append(line)
     try:
-        return typed_table(source, columns, lines, unit)
+        return typed_table(source, columns, lines, unit, "JSON")
     except UnicodeEncodeError as error:
         raise ValueError(f"{source}: {shorten(error.object)!r} has half of a \\u escape pair; mend it") from None
 
@@ -114,42 +126,45 @@ def parse_json(text: str, source: str, line: int) -> Any:
         raise ValueError(f"{source}, line {line}: the JSON is nested too deeply") from None
 
 
-def read_parquet(data: bytes, source: str) -> Table:
+def read_parquet(data: bytes, source: str, cfg: Any) -> Table:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         check_width(len(file.schema_arrow), source)
-        return from_arrow(file.read(), source)
+        return from_arrow(file.read(), source, cfg)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{source} is a damaged Parquet file ({error})") from None
 
 
-def from_arrow(table: pa.Table, source: str) -> Table:
+def from_arrow(table: pa.Table, source: str, cfg: Any) -> Table:
     names = unique_names(table.column_names, source)
     columns = {
-        name: arrow_text(column)
+        name: arrow_text(column, cfg)
         for name, column in zip(names, table.columns, strict=True)
         if "binary" not in str(column.type) and not name.startswith("__index_level_")
     }
     if left_out := [name for name in names if name not in columns]:
         log.info(f"{source}: left out {listing(left_out)} (binary data, or the index of pandas)")
-    return typed_table(source, columns, range(1, len(table) + 1), "row")
+    return typed_table(source, columns, range(1, len(table) + 1), "row", "Parquet")
 
 
-def arrow_text(column: pa.ChunkedArray) -> Any:
+def arrow_text(column: pa.ChunkedArray, cfg: Any) -> Any:
     if pa.types.is_floating(column.type):  # Arrow prints a float32 as 0.1, where Python adds noise digits
-        column = pc.if_else(pc.is_nan(column), None, column)
+        column = pc.if_else(pc.is_nan(column), None, column).cast(pa.large_string())
+        column = pc.replace_substring(column, ".", written_mark(cfg))
     elif not (pa.types.is_integer(column.type) or pa.types.is_string(column.type)):
-        return [as_text(value) for value in column.to_pylist()]
+        return [as_text(value, cfg) for value in column.to_pylist()]
     return column.cast(pa.large_string()).fill_null("")
 
 
-def read_dataset(source: str, subset: str, split_names: Mapping[str, str]) -> dict[str, Table]:
+def read_dataset(source: str, cfg: Any, split_names: Mapping[str, str]) -> dict[str, Table]:
     """A name on the Hugging Face Hub, or a folder from `save_to_disk`."""
     import datasets  # slow to import, and files do not need it
 
     try:
         loaded = (
-            datasets.load_from_disk(source) if Path(source).is_dir() else datasets.load_dataset(source, subset or None)
+            datasets.load_from_disk(source)
+            if Path(source).is_dir()
+            else datasets.load_dataset(source, cfg.subset or None)
         )
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0]
@@ -167,7 +182,7 @@ def read_dataset(source: str, subset: str, split_names: Mapping[str, str]) -> di
                 labels = dict(enumerate(feature.names))  # -1, for a hidden label, becomes a blank
                 cells = pa.array([labels.get(label) for label in table[column].to_pylist()], pa.string())
                 table = table.set_column(index, column, cells)
-        tables[split] = from_arrow(table, f"{source} ({name})")
+        tables[split] = replace(from_arrow(table, f"{source} ({name})", cfg), format="a dataset")
     if not tables:
         raise ValueError(f"{source} has no train, validation or test split, only {listing(list(parts))}")
     return tables

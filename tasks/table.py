@@ -41,6 +41,7 @@ class Table:
     source: str
     frame: pd.DataFrame  # its index holds each row's line in the file
     unit: str = "line"  # what that index counts
+    format: str = "CSV"  # or Excel, JSON, Parquet, a dataset
     decimal: str = ""  # the file's decimal mark; "" where nothing in it tells
 
     def __len__(self) -> int:

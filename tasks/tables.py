@@ -38,6 +38,15 @@ SPLIT_NAMES = {
     "test": "test",
 }
 FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"}
+FORMAT_FLAGS = {  # which formats a flag has any effect on
+    "encoding": ["CSV", "JSON"],
+    "delimiter": ["CSV"],
+    "quotes": ["CSV"],
+    "header_row": ["CSV", "Excel"],
+    "columns": ["CSV", "Excel"],
+    "sheet": ["Excel"],
+    "subset": ["a dataset"],
+}
 
 
 def load_splits(cfg: Any, required: Mapping[str, str] | None = None, expect: Sequence[str] = ()) -> dict[str, Table]:
@@ -67,13 +76,23 @@ def read_sources(cfg: Any, expect: Sequence[str] = ()) -> dict[str, Table]:
     for split, source in (("val", cfg.val_data), ("test", cfg.test_data)):
         if source:
             tables[split] = read_table(source, cfg, tables["train"].names, split)
+    if not getattr(cfg, "meta", None):
+        refuse_unused_flags(tables, cfg)
     return tables
 
 
-def split_rows(tables: dict[str, Table], cfg: Any, shuffle: bool = True) -> dict[str, Table]:
-    """Cut the splits that are missing out of "train": at random, or else from its end."""
+def refuse_unused_flags(tables: dict[str, Table], cfg: Any) -> None:
+    formats = {table.format for table in tables.values()}
+    for name, users in FORMAT_FLAGS.items():
+        if getattr(cfg, name) != getattr(TableOptions, name) and formats.isdisjoint(users):
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} is for {' or '.join(users)}, and {cfg.data} is not that; drop the flag")
+
+
+def split_rows(tables: dict[str, Table], cfg: Any) -> dict[str, Table]:
+    """Cut the splits that are missing out of "train", at random."""
     rows, splits = tables["train"], dict(tables)
-    order = np.random.default_rng(cfg.seed).permutation(len(rows)) if shuffle else np.arange(len(rows))
+    order = np.random.default_rng(cfg.seed).permutation(len(rows))
     for split, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
         if split not in tables and fraction > 0:
             size = max(1, round(fraction * len(rows)))
@@ -105,7 +124,7 @@ def read_own_splits(source: str, cfg: Any, expect: Sequence[str]) -> dict[str, T
     elif path.exists() and not path.is_dir():
         tables = {"train": read_file(path, cfg, expect)}
     elif path.is_dir() or is_dataset_name(source):
-        tables = read_dataset(source, cfg.subset, SPLIT_NAMES)
+        tables = read_dataset(source, cfg, SPLIT_NAMES)
     else:
         nearby = sorted(file.name for file in path.parent.glob("*"))
         raise FileNotFoundError(f"{source} does not exist" + (f"; {suggest(path.name, nearby)}" if nearby else ""))
@@ -138,14 +157,14 @@ def read_file(path: Path, cfg: Any, expect: Sequence[str]) -> Table:
     if data.startswith(b"\x1f\x8b"):
         data = gunzip(data, source)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
-        return read_parquet(data, source)
+        return read_parquet(data, source, cfg)
     if data.startswith(b"PK\x03\x04"):
         return read_workbook(data, source, cfg, expect)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{source} is an old or password-protected workbook; save it as plain .xlsx or CSV")
     text = decode(data, source, cfg.encoding)
     del data
-    return read_json(text, source) if looks_like_json(text) else read_delimited(text, source, cfg, expect)
+    return read_json(text, source, cfg) if looks_like_json(text) else read_delimited(text, source, cfg, expect)
 
 
 def gunzip(data: bytes, source: str) -> bytes:

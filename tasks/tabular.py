@@ -39,12 +39,13 @@ class Options(TableOptions):
 DEFAULTS = {
     "steps": 3000,
     "batch_size": 256,
-    "optimizer": "adamw",
     "lr": 6e-3,
     "weight_decay": 0.1,
-    "schedule": "cosine",
-    "monitor": "val/loss",
+    "warmup_steps": 0.05,
+    "beta2": 0.95,
+    "probe_rows": 8192,
 }
+MAY_CHANGE = {"predictions"}
 
 
 class Rows:

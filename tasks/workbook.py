@@ -4,13 +4,12 @@ import io
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from tasks.grid import TITLE_ROWS, Row, table_from_rows
 from tasks.optional import require
-from tasks.records import as_text
+from tasks.records import as_text, with_decimal_mark
 from tasks.table import MAX_UNPACKED_BYTES, Table, fold, listing, log, suggest
 
 
@@ -26,8 +25,8 @@ def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str]) -> 
         sheet = choose_sheet(book.worksheets, source, cfg.sheet, expect)
         if len(book.worksheets) > 1:
             log.info(f"{source}: took the sheet {sheet.title!r} (--sheet)")
-        table = table_from_rows(rows_of(sheet, source), source, "row", cfg, expect)
-    return replace(table, decimal=".")
+        table = table_from_rows(rows_of(sheet, source, cfg), source, "row", cfg, expect)
+    return with_decimal_mark(table, "Excel")
 
 
 def check_archive(data: bytes, source: str) -> None:
@@ -65,11 +64,11 @@ def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str
     return best[0]
 
 
-def rows_of(sheet: Any, source: str) -> Iterator[Row]:
+def rows_of(sheet: Any, source: str, cfg: Any = None) -> Iterator[Row]:
     sheet.reset_dimensions()  # the size that a file states is often wrong
     try:
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            cells = [as_text(value) for value in values]
+            cells = [as_text(value, cfg) for value in values]
             while cells and not cells[-1]:
                 cells.pop()
             yield number, cells
