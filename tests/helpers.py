@@ -1,0 +1,132 @@
+"""Ways to run train.py and to read what it wrote."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+import train
+
+ROOT = Path(__file__).parent.parent
+TRAIN = ROOT / "train.py"
+TOY = Path(__file__).parent / "toy_task.py"
+
+
+def words(*flags):
+    """Strings are split at spaces; paths and numbers are one word each."""
+    return [word for flag in flags for word in (flag.split() if isinstance(flag, str) else [str(flag)])]
+
+
+def run(*flags):
+    """One run in this process. Returns its summary."""
+    return train.main(words("--threads 1", *flags))
+
+
+def launcher(processes, *options, config=ROOT / "accelerate_config.yaml"):
+    start = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(config)]
+    return [*start, "--num_processes", str(processes), *words(*options)]
+
+
+@contextmanager
+def started(command, **options):
+    """A command in the background. Whatever it started is ended on the way out."""
+    process = subprocess.Popen(
+        [str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.send_signal(signal.SIGKILL)
+            process.kill()
+        process.communicate()
+
+
+def finish(process, seconds=300):
+    out, err = process.communicate(timeout=seconds)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def execute(command, seconds=300, **options):
+    with started(command, **options) as process:
+        return finish(process, seconds)
+
+
+def launch(processes, *flags, **options):
+    """train.py under `accelerate launch`. Returns the finished process."""
+    return execute([*launcher(processes), TRAIN, *words(*flags)], **options)
+
+
+def launch_many(processes, runs, **options):
+    """Several runs in one real launch. Each is a list of flags with an --out, and must succeed."""
+    runs = [words("--threads 1", *flags) for flags in runs]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(runs, file)
+        file.flush()
+        result = execute([*launcher(processes), ROOT / "tests" / "many_runs.py", file.name], **options)
+    assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-5000:]
+    for argv in runs:
+        if "--evaluate" not in argv and "--predict" not in argv:
+            assert summary(argv[argv.index("--out") + 1])["processes"] == processes
+    return result
+
+
+def wait_until(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def error_lines(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("error:")]
+
+
+def environment(**variables):
+    return os.environ | {name: str(value) for name, value in variables.items()}
+
+
+def summary(out):
+    return json.loads((Path(out) / "summary.json").read_text())
+
+
+def weights(out, folder="final", name="model"):
+    return load_file(Path(out) / folder / f"{name}.safetensors")
+
+
+def history(out):
+    """The rows of history.csv without the timings, as (step, name, value)."""
+    with (Path(out) / "history.csv").open() as file:
+        rows = [(int(row["step"]), row["name"], float(row["value"])) for row in csv.DictReader(file)]
+    return [row for row in rows if not row[1].startswith("perf/")]
+
+
+def curve(out, name):
+    return {step: value for step, logged, value in history(out) if logged == name}
+
+
+def checkpoints(out):
+    return sorted(int(path.name[5:]) for path in Path(out).glob("checkpoints/step-*"))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=tolerance)
+
+
+def assert_identical(one, other):
+    """Two run folders hold the same weights, bit for bit, and the same history."""
+    for folder in ("final", "best"):
+        assert_close(weights(one, folder), weights(other, folder), 0)
+    assert history(one) == history(other)
