@@ -1,0 +1,143 @@
+"""Label texts by fine-tuning a Hugging Face encoder.
+
+python train.py --task classify --data reviews.csv --text review --target stars --out runs/reviews
+python train.py --out runs/reviews --predict new_reviews.csv
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tasks import classification, pretrained
+from tasks.batching import TokenRows, rows_a_pass
+from tasks.predictions import write_predictions
+from tasks.table import count, listing, log
+from tasks.tables import Table, TableOptions, digest, load_splits, read_table
+
+PADDING = -1  # in a batch; the model's own id for it may also occur in a text
+CALL_COST = 100  # on a CPU, one more call of the model costs about as much as this many tokens
+
+
+@dataclass
+class Options(TableOptions):
+    text: str = "text"  # the column that the model reads
+    target: str = "label"  # the column of labels
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"  # a name on the Hugging Face Hub, or a folder
+    max_tokens: int = 128  # a longer text is cut to this
+    frozen: float = 0.5  # share of the layers, from the input up, that keep their weights; 0 trains all
+
+
+DEFAULTS = {"epochs": 2, "lr": 4e-4, "schedule": "linear", "warmup_steps": 0.1}
+DEFAULTS |= {"eval_every": 500, "probe_rows": 256, "checkpoint_every": 500}
+MAY_CHANGE = {"predictions"}
+export = pretrained.export
+
+
+@dataclass
+class Texts:
+    tokens: TokenRows
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        return self.tokens.padded(rows, PADDING), self.labels[rows]
+
+
+def encode(table: Table, tokenizer: Any, cfg: Any, meta: dict) -> TokenRows:
+    tokenizer.enable_truncation(cfg.max_tokens)
+    rows, cut = [], 0
+    for encoding in pretrained.tokenize(tokenizer, table.text(meta["text"])):
+        rows.append(encoding.ids or [meta["model"]["config"]["pad_token_id"]])
+        cut += bool(encoding.overflowing)
+    if cut:
+        log.info(f"{table.source}: cut {count(cut, 'text')} of {len(rows):,} to --max-tokens {cfg.max_tokens}")
+    return TokenRows(rows)
+
+
+def make_meta(tables: dict[str, Table], cfg: Any) -> dict:
+    text, target = tables["train"].find(cfg.text), tables["train"].find(cfg.target)
+    if text == target:
+        raise ValueError(f"--text and --target are both the column {text!r}; change one")
+    labels = classification.label_map(label for table in tables.values() for label in table.labels(target))
+    log.info(f"text {text!r}; target {target!r}, with the labels {listing(labels)}")
+    model = pretrained.describe(
+        cfg.model,
+        id2label=dict(enumerate(labels)),
+        label2id={label: index for index, label in enumerate(labels)},
+        problem_type="single_label_classification",
+    )
+    if not 3 <= cfg.max_tokens <= model["most_tokens"]:
+        raise ValueError(f"--max-tokens must be from 3 to {model['most_tokens']} for {cfg.model}")
+    return {"text": text, "target": target, "labels": labels, "digest": digest(tables.values()), "model": model}
+
+
+def load_data(cfg: Any) -> tuple[dict[str, Texts], dict]:
+    columns = cfg.meta or vars(cfg)
+    tables = load_splits(cfg, {"--text": columns["text"], "--target": columns["target"]})
+    meta = cfg.meta or make_meta(tables, cfg)
+    tokenizer = pretrained.load_tokenizer(meta["model"])
+    splits = {}
+    for split, table in tables.items():
+        labels = classification.encode_labels(table.labels(meta["target"]), meta["labels"], table.where)
+        splits[split] = Texts(encode(table, tokenizer, cfg, meta), labels)
+    return splits, meta
+
+
+def build_model(cfg: Any, meta: dict) -> Any:
+    if not 0 <= cfg.frozen < 1:
+        raise ValueError(f"--frozen must be from 0 to below 1, not {cfg.frozen}")
+    model = pretrained.build("AutoModelForSequenceClassification", cfg, meta["model"])
+    if cfg.frozen:
+        pretrained.freeze_lower_layers(model, cfg.frozen)
+    return model
+
+
+def logits_of(model: Any, ids: Tensor) -> Tensor:
+    real = ids != PADDING
+    return model(input_ids=ids.where(real, model.config.pad_token_id), attention_mask=real.long()).logits
+
+
+def logits_by_length(model: Any, ids: Tensor) -> Tensor:
+    """The same logits from a few calls, each on rows of like length, so that little goes on padding."""
+    lengths, order = (ids != PADDING).sum(dim=1).sort(descending=True, stable=True)
+    groups = [ids[order[rows], : lengths[rows.start]] for rows in length_groups(lengths.tolist())]
+    return torch.cat([logits_of(model, group) for group in groups])[order.argsort()]
+
+
+def length_groups(lengths: list[int]) -> list[slice]:
+    """Cut falling lengths wherever the padding saved on the rest outweighs another call."""
+    starts = [0]
+    for row, length in enumerate(lengths):
+        width = lengths[starts[-1]]
+        if length < 0.7 * width and (width - length) * (len(lengths) - row) > CALL_COST:
+            starts.append(row)
+    return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(lengths)], strict=True)]
+
+
+def run_batch(model: Any, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, int]]:
+    ids, labels = batch
+    # A GPU prefers one large call, and FSDP needs equally many calls on all processes.
+    grouped = ids.device.type == "cpu" and cfg.parallel != "fsdp" and not cfg.compile
+    logits = logits_by_length(model, ids) if grouped else logits_of(model, ids)
+    return classification.classification_pairs(logits, labels, model.training)
+
+
+def metrics(totals: dict, meta: dict) -> dict[str, float]:
+    return classification.classification_metrics(totals)
+
+
+def preview(model: Any, batch: Any, totals: dict, cfg: Any, meta: dict) -> dict[str, str | Tensor]:
+    return classification.confusion_preview(totals, meta["labels"])
+
+
+def predict(model: Any, cfg: Any, meta: dict) -> None:
+    table = read_table(cfg.predict, cfg, expect=[meta["text"]])
+    tokens = encode(table, pretrained.load_tokenizer(meta["model"]), cfg, meta)
+    logits = torch.empty(len(table), len(meta["labels"]))
+    for rows in tokens.batches_by_length(rows_a_pass(cfg)):
+        logits[rows] = logits_of(model, tokens.padded(rows, PADDING).to(model.device)).float().cpu()
+    write_predictions(cfg, classification.probability_columns(logits, meta["labels"]), table)

@@ -1,0 +1,270 @@
+"""Find labelled images in a folder a class or in a `datasets` image set, and check each one."""
+
+import hashlib
+import os
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tasks import pixels
+from tasks.table import clean_label, count, listing, log, suggest
+from tasks.tables import SPLIT_NAMES, is_dataset_name
+
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}  # and every name led by a dot
+IMAGES_AT_ONCE = 256
+
+
+@dataclass(slots=True)
+class Picture:
+    name: str
+    label: str
+    read: Callable[[], bytes]
+    digest: bytes = b""  # of its pixels
+    problem: str = ""  # why it cannot be read
+    cached: np.ndarray | None = None
+
+    def pixels(self, size: int) -> np.ndarray:
+        if self.cached is not None:
+            return self.cached
+        try:
+            return pixels.decode(self.read(), self.name, size)
+        except (pixels.Unreadable, OSError) as error:
+            raise ValueError(f"{self.name} changed during the run ({error}); restore it") from None
+
+
+@dataclass
+class ImageSet:
+    """Enough of a `Table` for `tables.split_rows`."""
+
+    source: str
+    pictures: list[Picture]
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def take(self, rows: Iterable[int]) -> "ImageSet":
+        return replace(self, pictures=[self.pictures[row] for row in rows])
+
+
+def read_sources(cfg: Any) -> dict[str, ImageSet]:
+    """What --data, --val-data and --test-data hold, by split. No image is opened yet."""
+    if not cfg.data:
+        raise ValueError("this task needs images; set --data to a folder with a folder for each class")
+    if cfg.new_data:
+        return {"train": read_one(cfg.data, cfg, "test")}
+    sets = read_own_splits(cfg.data, cfg)
+    if len(sets) == 1:
+        sets = {"train": next(iter(sets.values()))}
+    if "train" not in sets:
+        raise ValueError(f"{cfg.data} has no train split, only {', '.join(sets)}")
+    extra = {"val": cfg.val_data, "test": cfg.test_data}
+    return sets | {split: read_one(source, cfg, split) for split, source in extra.items() if source}
+
+
+def read_one(source: str, cfg: Any, split: str) -> ImageSet:
+    sets = read_own_splits(source, cfg)
+    if len(sets) > 1 and split not in sets:
+        raise ValueError(f"{source} has no {split} split, only {', '.join(sets)}")
+    return sets[split] if len(sets) > 1 else next(iter(sets.values()))
+
+
+def read_own_splits(source: str, cfg: Any) -> dict[str, ImageSet]:
+    root = Path(source).expanduser()
+    if is_dataset(source):
+        sets = {split: with_labels(images) for split, images in read_dataset(source, cfg, labelled=True).items()}
+    elif not root.is_dir():
+        problem = "is a file" if root.exists() else "does not exist"
+        raise ValueError(f"{source} {problem}; give a folder with a folder of images for each class")
+    elif cfg.image_column or cfg.target or cfg.subset:
+        raise ValueError(f"--image-column, --target and --subset are for `datasets` sets, and {source} is not one")
+    else:
+        sets = {split: read_classes(folder) for split, folder in split_folders(root).items()}
+    if not any(sets.values()):
+        raise ValueError(f"{source} has no labelled images; give a folder with a folder of images for each class")
+    return {split: images for split, images in sets.items() if images}
+
+
+def read_unlabelled(source: str, cfg: Any) -> list[Picture]:
+    """For --predict: one image, all those below a folder, or a `datasets` set (its test split)."""
+    path = Path(source).expanduser()
+    if is_dataset(source):
+        sets = read_dataset(source, cfg, labelled=False)
+        return sets.get("test", next(iter(sets.values()))).pictures
+    if not path.exists():
+        raise FileNotFoundError(f"{source} does not exist; give an image or a folder of images")
+    return [Picture(str(file), "", file.read_bytes) for file in (files_below(path) if path.is_dir() else [path])]
+
+
+# ---- Folders ----
+
+
+def entries(folder: Path) -> list[Path]:
+    names = (name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in CLUTTER)
+    return [folder / name for name in sorted(names)]
+
+
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up
+        return
+    for path in entries(folder):
+        if path.is_dir():
+            yield from files_below(path, above | {real})
+        elif path.is_file() or not path.exists():  # a broken link is reported when it is read
+            yield path
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """train/, val/ and test/ if train/ holds class folders. Else `train` is a class, like `bus`."""
+    folders = [path for path in entries(root) if path.is_dir()]
+    trains = [path for path in folders if path.name.lower() == "train"]
+    others = [path for path in folders if path.name.lower() not in SPLIT_NAMES]
+    if not any(entry.is_dir() for path in trains for entry in entries(path)):
+        return {"train": root}
+    splits: dict[str, Path] = {}
+    for path in (path for path in folders if path not in others):
+        if (first := splits.setdefault(SPLIT_NAMES[path.name.lower()], path)) != path:
+            raise ValueError(f"{root} has both {first.name} and {path.name}; keep one")
+    if others:
+        log.info(f"{root}: left out {listing([path.name for path in others])}, being neither train, val nor test")
+    return splits
+
+
+def read_classes(root: Path) -> ImageSet:
+    pictures, loose, empty = [], [], []
+    for path in entries(root):
+        if not path.is_dir():
+            loose.append(path.name)
+        elif files := list(files_below(path)):
+            pictures += [Picture(str(file), clean_label(path.name), file.read_bytes) for file in files]
+        else:
+            empty.append(path.name)
+    if loose:
+        log.info(f"{root}: left out {count(len(loose), 'file')} outside any class folder: {listing(loose, 3)}")
+    if empty:
+        log.info(f"{root}: left out {count(len(empty), 'empty folder')}: {listing(empty)}")
+    return ImageSet(str(root), pictures)
+
+
+# ---- `datasets` ----
+
+
+def is_dataset(source: str) -> bool:
+    path = Path(source).expanduser()
+    if path.exists():
+        return any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+    return is_dataset_name(source) and path.suffix.lower() not in pixels.SUFFIXES
+
+
+def read_dataset(source: str, cfg: Any, labelled: bool) -> dict[str, ImageSet]:
+    import datasets  # slow to import, and folders do not need it
+
+    path = Path(source).expanduser()
+    try:
+        loaded = datasets.load_from_disk(path) if path.is_dir() else datasets.load_dataset(source, cfg.subset or None)
+    except Exception as error:  # the Hub's client has many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{source} is no folder of images, and `datasets` could not load it: {reason}") from None
+    parts, sets = loaded if isinstance(loaded, dict) else {"train": loaded}, {}
+    for name, part in parts.items():
+        split = SPLIT_NAMES.get(name, "train" if len(parts) == 1 else "")
+        if not split or split in sets:
+            log.info(f"{source}: left out the split {name!r}")
+            continue
+        column = find_column(part, cfg.image_column, datasets.Image, "--image-column")
+        files = part.select_columns([column]).cast_column(column, datasets.Image(decode=False))
+        labels = [""] * len(part)
+        if labelled:
+            labels = read_labels(part, find_column(part, cfg.target, datasets.ClassLabel, "--target"))
+        pictures = [
+            Picture(f"{source} ({name}), row {row + 1}", label, partial(read_cell, files, column, row))
+            for row, label in enumerate(labels)
+        ]
+        sets[split] = ImageSet(f"{source} ({name})", pictures)
+    if not sets:
+        raise ValueError(f"{source} has no train, validation or test split, only {listing(list(parts))}")
+    return sets
+
+
+def find_column(part: Any, name: str, kind: type, flag: str) -> str:
+    typed = [column for column, feature in part.features.items() if isinstance(feature, kind)]
+    choices = typed if flag == "--image-column" else part.column_names
+    if not name and len(typed) == 1:
+        return typed[0]
+    if not name and flag == "--target" and "label" in choices:
+        return "label"
+    if name not in choices:
+        problem = f"{name!r} ({flag}) is no such column" if name else f"set {flag} to a column"
+        raise ValueError(f"{problem} of the data set; {suggest(name, choices or part.column_names)}")
+    return name
+
+
+def read_labels(part: Any, column: str) -> list[str]:
+    values = part.with_format("arrow")[:][column].to_pylist()
+    if names := dict(enumerate(getattr(part.features[column], "names", []))):
+        values = [names.get(value) for value in values]  # -1 is a hidden label
+    return ["" if value is None else clean_label(str(value)) for value in values]
+
+
+def read_cell(files: Any, column: str, row: int) -> bytes:
+    cell = files[row][column] or {}
+    return cell.get("bytes") or (Path(cell["path"]).read_bytes() if cell.get("path") else b"")
+
+
+def with_labels(images: ImageSet) -> ImageSet:
+    kept = [picture for picture in images.pictures if picture.label]
+    if len(kept) < len(images):
+        log.info(f"{images.source}: left out {count(len(images) - len(kept), 'image')} with no label")
+    return replace(images, pictures=kept)
+
+
+# ---- Checking ----
+
+
+def usual_side(images: ImageSet) -> int:
+    """The median of the shorter side, in a sample."""
+    sides = []
+    for picture in images.pictures[:: 1 + len(images) // IMAGES_AT_ONCE]:
+        with suppress(pixels.Unreadable, OSError):
+            sides.append(min(pixels.open_image(picture.read(), picture.name).size))
+    return statistics.median_low(sides or [0])
+
+
+def inspect(picture: Picture, size: int, keep: bool) -> Picture:
+    try:
+        decoded = pixels.decode(picture.read(), picture.name, size)
+    except (pixels.Unreadable, OSError) as error:
+        return replace(picture, problem=getattr(error, "strerror", None) or str(error))
+    return replace(picture, digest=hashlib.sha256(decoded).digest(), cached=decoded if keep else None)
+
+
+def inspect_all(pictures: list[Picture], size: int, keep: bool) -> Iterator[Picture]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(pictures), IMAGES_AT_ONCE):
+            yield from pool.map(partial(inspect, size=size, keep=keep), pictures[start : start + IMAGES_AT_ONCE])
+
+
+def readable(images: ImageSet, size: int, keep: bool) -> ImageSet:
+    """Decode every image now, so that none fails hours into a run. `keep` holds the pixels in memory."""
+    pictures = list(inspect_all(images.pictures, size, keep))
+    for picture in (picture for picture in pictures if picture.problem):
+        log.info(f"left out {picture.name} ({picture.problem})")
+    if not (good := [picture for picture in pictures if not picture.problem]):
+        raise ValueError(f"{images.source} has no image that can be read; the formats are {', '.join(pixels.FORMATS)}")
+    log.info(f"{images.source}: read {count(len(good), 'image')}, as RGB at {size} x {size}")
+    return replace(images, pictures=good)
+
+
+def digest(sets: Iterable[ImageSet]) -> str:
+    """A fingerprint of the pixels and labels, for meta: with it a resume notices any edit."""
+    hashed = hashlib.sha256()
+    for picture in (picture for images in sets for picture in images.pictures):
+        hashed.update(picture.digest + picture.label.encode(errors="backslashreplace"))
+    return hashed.hexdigest()[:16]

@@ -1,0 +1,130 @@
+"""Hugging Face models for tasks. No code from a model's repository or weights file is ever run.
+
+`describe` puts the model's configuration and tokenizer into meta, which is saved with every set of
+weights. So --evaluate and --predict need neither the Hub nor the folder that --model named.
+"""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tasks.optional import require
+from tasks.table import listing, log
+
+TEXTS_AT_ONCE = 1000  # a tokenizer's output takes far more memory than the ids that are kept
+
+
+@contextmanager
+def library(name: str) -> Iterator[Any]:
+    """transformers without its progress bars and reports, and its many kinds of failure as one refusal."""
+    transformers = require("transformers")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"--model {name} cannot be loaded for this task; give a name on the Hugging Face Hub or a "
+            f"folder from save_pretrained ({reason})"
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def describe(name: str, **changes: Any) -> dict[str, Any]:
+    """All but the weights of a model, as JSON. `changes` go into its configuration."""
+    with library(name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up from no files
+            raise ValueError("it has no tokenizer")
+        tokenizer_json = tokenizer.backend_tokenizer.to_str()
+    paddings = (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    settings = json.loads(config.to_json_string(use_diff=False)) | changes
+    settings |= {"pad_token_id": next(each for each in paddings if each is not None), "dtype": "float32"}
+    for key in ("_name_or_path", "transformers_version", "auto_map"):
+        settings.pop(key, None)
+    positions = getattr(config, "max_position_embeddings", 0) or 0
+    return {
+        "most_tokens": int(min(tokenizer.model_max_length, positions if positions > 0 else 2**31)),
+        "end_token": tokenizer.eos_token_id,
+        "config": settings,
+        "tokenizer": tokenizer_json,
+    }
+
+
+def build(auto_class: str, cfg: Any, described: dict[str, Any]) -> Any:
+    """The model with its pretrained weights; or, where a run's weights are about to be loaded, without."""
+    with library(cfg.model) as transformers:
+        config = transformers.AutoConfig.for_model(**described["config"])
+        kind = getattr(transformers, auto_class)
+        if cfg.meta:
+            return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model, report = kind.from_pretrained(
+            cfg.model,
+            config=config,
+            dtype=torch.float32,  # 16-bit weights lose small updates; --mixed-precision is the way to speed
+            ignore_mismatched_sizes=True,  # a head for other labels
+            output_loading_info=True,
+            trust_remote_code=False,
+            weights_only=True,
+        )
+    fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if fresh:
+        say_once(f"{cfg.model} has no weights that fit {listing(sorted(fresh), 4)}; they start at random")
+    return model
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """The loop builds the model again for each export."""
+    log.info(message)
+
+
+def freeze_lower_layers(model: nn.Module, share: float) -> None:
+    """Freeze the embeddings and this share of the layers above them, which then need no backward pass."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not stacks:
+        raise ValueError(f"{type(model).__name__} has no list of layers to freeze; set --frozen 0")
+    layers = max(stacks, key=lambda stack: len(list(stack.parameters())))
+    first_trained = next(layers[int(share * len(layers))].parameters())
+    for parameter in itertools.takewhile(lambda each: each is not first_trained, model.parameters()):
+        parameter.requires_grad_(False)
+
+
+def load_tokenizer(described: dict[str, Any]) -> Any:
+    tokenizer = require("tokenizers", "transformers").Tokenizer.from_str(described["tokenizer"])
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str], special: bool = True) -> Iterator[Any]:
+    """An encoding for each text. `special` adds what the model expects around one, such as [CLS]."""
+    for start in range(0, len(texts), TEXTS_AT_ONCE):
+        yield from tokenizer.encode_batch_fast(texts[start : start + TEXTS_AT_ONCE], add_special_tokens=special)
+
+
+def export(model: Any, folder: Path, cfg: Any, meta: dict) -> None:
+    """Put beside model.safetensors what `from_pretrained(folder)` needs."""
+    with library(cfg.model) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model, trust_remote_code=False)
+    tokenizer.save_pretrained(folder)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def masked_model_types() -> set[str]:
+    """The kinds of model that attend in both directions unless configured otherwise."""
+    return set(require("transformers.models.auto.modeling_auto").MODEL_FOR_MASKED_LM_MAPPING_NAMES)

@@ -1,0 +1,153 @@
+"""Turn one column of text into another, with an encoder-decoder Transformer trained from scratch.
+
+python train.py --task seq2seq --data cmudict.tsv --source word --target phones --out runs/phones
+python train.py --out runs/phones --predict words.csv
+"""
+
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tasks.batching import TokenRows, rows_a_pass
+from tasks.encoder_decoder import END, PAD, START, UNKNOWN, EncoderDecoder
+from tasks.predictions import write_predictions
+from tasks.table import count, log
+from tasks.tables import Table, TableOptions, digest, load_splits, read_table
+
+Unit = Literal["auto", "characters", "words"]
+SPECIAL_TOKENS = ["<pad>", "<start>", "<end>", "<unknown>"]  # in the order of their ids
+
+
+@dataclass
+class Options(TableOptions):
+    source: str = ""  # the column that the model reads
+    target: str = ""  # the column that it learns to write
+    source_tokens: Unit = "auto"  # how to cut the source; auto: words if most rows hold a space
+    target_tokens: Unit = "auto"  # how to cut the target
+    max_vocabulary: int = 30_000  # tokens kept on each side; rarer ones become <unknown>
+    max_tokens: int = 1024  # a longer source or target is refused
+    layers: int = 2  # blocks in the encoder, and as many in the decoder
+    width: int = 96  # size of the residual stream
+    heads: int = 4  # attention heads
+    dropout: float = 0.0  # on the output of each attention and MLP
+    label_smoothing: float = 0.1  # in training only
+
+
+DEFAULTS = {"steps": 1500, "batch_size": 128, "schedule": "onecycle", "probe_rows": 512}
+DEFAULTS |= {"optimizer": "muon", "muon_lr": 0.01, "lr": 0.01, "momentum": 0.95}
+MAY_CHANGE = {"predictions", "max_tokens"}
+
+
+@dataclass
+class Pairs:
+    sources: TokenRows
+    targets: TokenRows
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        return self.sources.padded(rows, PAD), self.targets.padded(rows, PAD)
+
+
+def cut(text: str, unit: str) -> list[str]:
+    text = unicodedata.normalize("NFC", text)
+    return text.split() if unit == "words" else list(text.strip())
+
+
+def fit_vocabulary(table: Table, name: str, unit: str, most: int) -> dict[str, Any]:
+    column, texts = table.find(name), table.text(name)
+    if unit == "auto":
+        unit = "words" if 2 * sum(len(text.split()) > 1 for text in texts) > len(texts) else "characters"
+    counts, longest = Counter[str](), 0
+    for text in texts:
+        tokens = cut(text, unit)
+        counts.update(tokens)
+        longest = max(longest, len(tokens))
+    kept = sorted(token for token, _ in counts.most_common(most))
+    log.info(f"{column}: cut into {unit}; {len(kept):,} in the vocabulary, at most {longest:,} a row")
+    return {"column": column, "unit": unit, "tokens": SPECIAL_TOKENS + kept, "longest": longest}
+
+
+def encode(table: Table, vocabulary: dict[str, Any], cfg: Any) -> TokenRows:
+    """A column as token ids, with END after each row."""
+    column, unit = vocabulary["column"], vocabulary["unit"]
+    ids = {token: index for index, token in enumerate(vocabulary["tokens"]) if index > UNKNOWN}
+    rows = TokenRows([*(ids.get(token, UNKNOWN) for token in cut(text, unit)), END] for text in table.text(column))
+    if (longest := rows.lengths.max() - 1) > cfg.max_tokens:
+        raise ValueError(
+            f"{table.where(int(rows.lengths.argmax()))}: {column!r} has {longest:,} {unit}, and the limit is "
+            f"{cfg.max_tokens:,}; shorten it or raise --max-tokens"
+        )
+    if unknown := int((rows.ids == UNKNOWN).sum()):
+        log.info(f"{column}: {count(unknown, 'token')} outside the vocabulary read as <unknown>")
+    return rows
+
+
+def decode(ids: list[int], vocabulary: dict[str, Any]) -> str:
+    joint = " " if vocabulary["unit"] == "words" else ""
+    return joint.join(vocabulary["tokens"][index] for index in ids if index not in (PAD, END))
+
+
+def load_data(cfg: Any) -> tuple[dict[str, Pairs], dict]:
+    if cfg.max_vocabulary < 1 or not 0 <= cfg.label_smoothing < 1:
+        raise ValueError("--max-vocabulary must be above 0, and --label-smoothing from 0 to below 1")
+    source, target = [cfg.meta[side]["column"] if cfg.meta else getattr(cfg, side) for side in ("source", "target")]
+    tables = load_splits(cfg, {"--source": source, "--target": target})
+    meta = cfg.meta or {
+        "source": fit_vocabulary(tables["train"], source, cfg.source_tokens, cfg.max_vocabulary),
+        "target": fit_vocabulary(tables["train"], target, cfg.target_tokens, cfg.max_vocabulary),
+        "digest": digest(tables.values()),
+    }
+    return {
+        split: Pairs(encode(table, meta["source"], cfg), encode(table, meta["target"], cfg))
+        for split, table in tables.items()
+    }, meta
+
+
+def build_model(cfg: Any, meta: dict) -> EncoderDecoder:
+    if min(cfg.layers, cfg.width, cfg.heads) < 1 or cfg.width % cfg.heads or cfg.width % 2:
+        raise ValueError("--layers and --heads must be above 0, and --width an even multiple of --heads")
+    sources, targets = len(meta["source"]["tokens"]), len(meta["target"]["tokens"])
+    return EncoderDecoder(sources, targets, cfg.width, cfg.layers, cfg.heads, cfg.dropout)
+
+
+def run_batch(model: EncoderDecoder, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, int]]:
+    source, target = batch
+    padding = target == PAD
+    previous = F.pad(target[:, :-1], (1, 0), value=START).masked_fill(padding, PAD)
+    logits = model(source, previous).float()
+    smoothing = cfg.label_smoothing if model.training else 0.0
+    loss = F.cross_entropy(logits, target[~padding], reduction="sum", label_smoothing=smoothing)
+    if model.training:
+        return {"loss": (loss, len(logits))}
+    # An output longer than every target is wrong already, so decoding can stop there.
+    right = (model.generate(source, target.shape[1]) == target) & (target != UNKNOWN)
+    return {"loss": (loss, len(logits)), "exact_match": (right.all(dim=1).sum(), len(target))}
+
+
+def translate(model: EncoderDecoder, source: Tensor, meta: dict) -> list[str]:
+    output = model.generate(source, max_tokens=2 * meta["target"]["longest"] + 1)
+    return [decode(ids, meta["target"]) for ids in output.tolist()]
+
+
+def preview(model: EncoderDecoder, batch: Any, totals: Any, cfg: Any, meta: dict) -> dict[str, str]:
+    source, target = (side[:8] for side in batch)
+    lines = []
+    for asked, wanted, output in zip(source.tolist(), target.tolist(), translate(model, source, meta), strict=True):
+        truth = decode(wanted, meta["target"])
+        lines.append(f"{decode(asked, meta['source'])} -> {output}" + f"   (wanted: {truth})" * (output != truth))
+    return {"examples": "\n".join(lines)}
+
+
+def predict(model: EncoderDecoder, cfg: Any, meta: dict) -> None:
+    table = read_table(cfg.predict, cfg, expect=[meta["source"]["column"]])
+    sources, outputs = encode(table, meta["source"], cfg), dict[int, str]()
+    for rows in sources.batches_by_length(rows_a_pass(cfg)):
+        source = sources.padded(rows, PAD).to(model.head.weight.device)
+        outputs.update(zip(rows, translate(model, source, meta), strict=True))
+    write_predictions(cfg, {"prediction": [outputs[row] for row in range(len(table))]}, table)
