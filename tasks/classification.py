@@ -7,7 +7,6 @@ preview     return confusion_preview(totals, meta["labels"])
 predict     write_predictions(cfg, probability_columns(logits, meta["labels"]), table)
 """
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -96,15 +95,11 @@ def confusion_preview(totals: Mapping[str, Any], classes: Sequence[str]) -> dict
     if len(classes) > MAX_SHOWN_CLASSES:
         shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
         return {"confusion": 1 - torch.tensor(shares, dtype=torch.float32)[None]}
-    names = [as_markdown(shorten(label)) for label in classes]
-    rows = [["true / predicted", *names], ["---"] * (len(names) + 1)]
+    names = [shorten(label, 16) for label in classes]
+    rows = [["true \\ predicted", *names]]
     rows += [[name, *(f"{cell:.0f}" for cell in row)] for name, row in zip(names, matrix, strict=True)]
-    return {"confusion": "\n".join(f"| {' | '.join(row)} |" for row in rows)}
-
-
-def as_markdown(text: str) -> str:
-    """Users' text, escaped so that TensorBoard shows it as it is."""
-    return re.sub(r"[\\`*_\[\]<>|&#!\n]", lambda match: f"&#{ord(match[0])};", text)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return {"confusion": "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)}
 
 
 def probability_columns(logits: Tensor, classes: Sequence[str]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tasks.features import MOSTLY, report
+from tasks.features import ID_NAME, MOSTLY, report
 from tasks.numeric import number_share, to_numbers
-from tasks.table import Table, listing, log
+from tasks.table import Table, fold, listing, log
 from tasks.timeline import find_step, find_time_columns, in_order, on_grid, read_times
 
 
@@ -16,7 +16,9 @@ def plan_series(table: Table, cfg: Any) -> dict:
     time = find_time_columns(table, cfg)
     others = [name for name in table.names if name not in time]
     variables = list(dict.fromkeys(table.find(name, "--variables") for name in cfg.variables or []))
-    variables = variables or [name for name in others if number_share(table, name) >= MOSTLY]
+    if not variables:
+        measured = [name for name in others if not ID_NAME.fullmatch(fold(name))]
+        variables = [name for name in measured if number_share(table, name) >= MOSTLY]
     if not variables:
         raise ValueError(f"{table.source} has no column of numbers to forecast; see --variables and --delimiter")
     plan = {"time": time, "date_order": "", "step": 1.0, "variables": variables}

@@ -33,12 +33,13 @@ class Options(TableOptions):
     width: int = 128  # units in a hidden layer
     layers: int = 3  # hidden layers; 0 gives a linear model
     dropout: float = 0.0  # after each hidden layer
+    label_smoothing: float = 0.02  # in training only; keeps a small table from giving probabilities of 1
     frequencies: int | None = None  # sine waves that encode each number (default: 8 if rows are plenty, else 0)
 
 
 DEFAULTS = {
-    "steps": 3000,
-    "batch_size": 256,
+    "epochs": 30,
+    "batch_size": 128,
     "lr": 6e-3,
     "weight_decay": 0.1,
     "warmup_steps": 0.05,
@@ -146,13 +147,15 @@ class TableMLP(nn.Module):
         embedded = [embedding(codes[:, index]) for index, embedding in enumerate(self.embeddings)]
         if self.frequencies is not None:
             angles = (numbers[..., None] * self.frequencies).flatten(1)
-            embedded += [0.3 * angles.sin(), 0.3 * angles.cos()]
+            embedded += [angles.sin(), angles.cos()]
         return self.mlp(torch.cat([numbers, *embedded], dim=1))
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:
     if cfg.width < 1 or cfg.layers < 0 or (cfg.frequencies or 0) < 0:
         raise ValueError("--width must be 1 or more, and --layers and --frequencies 0 or more")
+    if not (0 <= cfg.dropout < 1 and 0 <= cfg.label_smoothing < 1):
+        raise ValueError("--dropout and --label-smoothing must be at least 0 and below 1")
     return TableMLP(cfg, meta)
 
 
@@ -160,7 +163,7 @@ def run_batch(model: TableMLP, batch: tuple[Tensor, ...], cfg: Any) -> dict[str,
     numbers, codes, targets = batch
     outputs = model(numbers, codes)
     if model.classifies:
-        return classification.classification_pairs(outputs, targets, model.training)
+        return classification.classification_pairs(outputs, targets, model.training, cfg.label_smoothing)
     return {"loss": ((outputs[:, 0].float() - targets).square().sum(), len(targets))}
 
 
@@ -176,8 +179,8 @@ def preview(model: TableMLP, batch: Any, totals: dict, cfg: Any, meta: dict) -> 
         return classification.confusion_preview(totals, meta["labels"])
     numbers, codes, targets = (tensor[:10] for tensor in batch)
     pairs = torch.stack([targets, model(numbers, codes)[:, 0]], dim=1).cpu().double() * meta["std"] + meta["mean"]
-    rows = [f"| {true:.6g} | {guess:.6g} |" for true, guess in pairs.tolist()]
-    return {"examples": "\n".join(["| true | predicted |", "| --- | --- |", *rows])}
+    rows = [f"{true:12.6g} {guess:12.6g}" for true, guess in pairs.tolist()]
+    return {"examples": "\n".join([f"{'true':>12} {'predicted':>12}", *rows])}
 
 
 def predict(model: TableMLP, cfg: Any, meta: dict) -> None:

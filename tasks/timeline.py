@@ -71,8 +71,10 @@ def find_step(times: pd.Index) -> Step:
     if usual >= pd.Timedelta(days=28) and (times.is_month_end.all() or times.day.nunique() == 1):
         months = pd.Series(np.diff(times.year * 12 + times.month)).mode()[0]
         return f"{months}{'ME' if times.is_month_end.all() else 'MS'}"
-    if usual == pd.Timedelta(days=1) and len(times) > 10 and (times.dayofweek < 5).all():
+    if usual == pd.Timedelta(days=1) and len(times) > 10 and (times.day_of_week < 5).all():
         return "B"
+    if usual == pd.Timedelta(days=usual.days):
+        return "D" if usual.days == 1 else f"{usual.days}D"
     return pd.tseries.frequencies.to_offset(usual).freqstr
 
 
