@@ -16,7 +16,7 @@ from tasks import pretrained
 from tasks.batching import TokenRows
 from tasks.encoding import read_text
 from tasks.table import count, fold, log
-from tasks.tables import FILE_SUFFIXES, Table, read_sources, split_rows
+from tasks.tables import FILE_SUFFIXES, Table, TableOptions, read_sources, split_rows
 
 IGNORED = -100  # a target that carries no loss
 TABLE_SUFFIXES = FILE_SUFFIXES - {".txt"}
@@ -96,6 +96,10 @@ def choose_columns(table: Table, asked: dict[str, str]) -> dict[str, str]:
 
 def read_plain(cfg: Any) -> Corpus:
     """Held-out text comes from the end, in one piece: neighbouring passages have too much in common."""
+    for name in vars(TableOptions()).keys() - {"val_data", "test_data", "encoding", "predictions"}:
+        if getattr(cfg, name) != getattr(TableOptions, name) and not cfg.meta:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} is for tables, and {cfg.data} is read as plain text; drop it, or set --text")
     files = {"train": cfg.data} | ({} if cfg.new_data else {"val": cfg.val_data, "test": cfg.test_data})
     texts = {split: read_text(Path(file).expanduser(), cfg.encoding) for split, file in files.items() if file}
     size = len(texts["train"])

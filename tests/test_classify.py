@@ -1,0 +1,132 @@
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+from helpers import run, weights
+from safetensors.torch import load_file
+from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
+from tiny_models import save_encoder
+
+from tasks import classify
+
+CUES = {"good": "9", "fine": "9", "bad": "1", "poor": "1", "NA": "None"}
+TASK = "--task classify --batch-size 16"
+
+
+def make_rows(count):
+    noise, rows = random.Random(0), [("text", "label")]
+    for cue in noise.choices(list(CUES), k=count):
+        filler = noise.choices(["the", "a", "film", "book", "was"], k=noise.choice([0, 1, 2, 3, 40]))
+        rows.append((" ".join([cue, *filler]), CUES[cue]))
+    return rows
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_csv(tmp_path_factory.mktemp("data") / "reviews.csv", make_rows(200))
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    """A run whose --model folder is gone afterwards."""
+    folder = tmp_path_factory.mktemp("run")
+    model = save_encoder(folder / "model")
+    result = run(TASK, "--data", data, "--model", model, "--frozen 0 --lr 5e-3 --epochs 8 --out", folder / "run")
+    shutil.rmtree(model)
+    return folder / "run", result
+
+
+def test_it_learns_and_evaluate_repeats_the_scores(trained, data):
+    out, result = trained
+    assert result["test/accuracy"] == result["test/macro_f1"] == 1
+    assert run("--evaluate --out", out).items() <= result.items()
+    assert run("--evaluate --out", out, "--data", shutil.copy(data, out.parent))["test/count"] == 200
+    assert "confusion" in shown(out)
+
+
+def test_predictions_have_the_users_labels_and_match_from_pretrained(trained, tmp_path):
+    texts = ["bad film", "NA", "good " + "the " * 300, "", "=fine", "fine book was a book"]
+    source = write_csv(tmp_path / "new.csv", [("id", "Text"), *enumerate(texts)])
+    out = moved(trained[0], tmp_path)
+    rows = predictions(out, source, "--batch-size 4")
+    assert [row["id"] for row in rows] == list("012345")
+    assert [rows[index]["prediction"] for index in (0, 1, 5)] == ["1", "None", "9"]
+    assert rows[4]["Text"] == "'=fine"
+    pipeline = transformers.pipeline("text-classification", str(out / "best"), device="cpu")
+    for row, theirs in zip(rows, pipeline(texts, truncation=True, max_length=128), strict=True):
+        assert (row["prediction"], float(row["probability"])) == (theirs["label"], pytest.approx(theirs["score"], 1e-4))
+
+
+def test_a_stopped_run_predicts(data, encoder, tmp_path):
+    run(TASK, "--data", data, "--model", encoder, "--stop-at 1 --out", tmp_path)
+    assert len(predictions(tmp_path, data)) == 200
+
+
+def test_grouping_by_length_changes_nothing(encoder):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(encoder)
+    lengths = torch.tensor([3, 120, 5, 40, 3, 38, 2, 4, 100])
+    ids = torch.randint(1, 18, (9, 120)).masked_fill(torch.arange(120) >= lengths[:, None], classify.PADDING)
+    assert len(classify.length_groups(sorted(lengths.tolist(), reverse=True))) == 3
+    alone = torch.cat([model(row[None, :length]).logits for row, length in zip(ids, lengths, strict=True)])
+    torch.testing.assert_close(classify.logits_by_length(model, ids), alone)
+
+
+def test_the_lower_half_is_frozen_and_cut_texts_are_reported(data, encoder, tmp_path, capsys):
+    run(TASK, "--data", data, "--model", encoder, "--steps 3 --max-tokens 20 --out", tmp_path)
+    before, after = load_file(encoder / "model.safetensors"), weights(tmp_path)
+    changed = {".".join(name.split(".")[:3]) for name in before if not before[name].equal(after[f"bert.{name}"])}
+    assert changed == {"encoder.layer.1", "pooler.dense.weight", "pooler.dense.bias"}
+    assert "to --max-tokens 20" in capsys.readouterr().out
+
+
+def test_a_head_for_other_labels_is_replaced(trained, tmp_path):
+    two = write_csv(tmp_path / "two.csv", [row for row in make_rows(40) if row[1] != "None"])
+    run(TASK, "--data", two, "--model", trained[0] / "best", "--steps 1 --out", tmp_path / "run")
+    assert len(weights(tmp_path / "run")["classifier.bias"]) == 2
+
+
+def test_code_in_a_model_folder_is_not_run(data, encoder, tmp_path):
+    model = shutil.copytree(encoder, tmp_path / "model")
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (model / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    with pytest.raises(ValueError, match=r"cannot be loaded.*custom code"):
+        run(TASK, "--data", data, "--model", model, "--out", tmp_path / "run")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_with_no_tokenizer_is_refused(data, encoder, tmp_path):
+    model = shutil.copytree(encoder, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(ValueError, match=r"cannot be loaded.*tokenizer"):
+        run(TASK, "--data", data, "--model", model, "--out", tmp_path / "run")
+
+
+def test_resume_is_exact(data, tmp_path):
+    model = save_encoder(tmp_path / "model", dropout=0.1)
+    check_resume([TASK, "--data", data, "--model", model], tmp_path, stop_at=13)
+
+
+def test_two_processes(data, encoder, tmp_path):
+    noise = ["--model", save_encoder(tmp_path / "model", dropout=0.1)]
+    check_two_processes([TASK, "--data", data, "--model", encoder, "--steps 4"], noise, tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-tokens 129", "--max-tokens must be from 3 to 128"),
+        ("--target lable", "did you mean 'label'"),
+        ("--text 2", "both the column 'label'"),
+        ("--frozen 1", "--frozen must be"),
+    ],
+)
+def test_refusals(data, encoder, tmp_path, flags, message):
+    with pytest.raises(ValueError, match=message):
+        run(TASK, "--data", data, "--model", encoder, "--out", tmp_path / "run", flags)

@@ -1,0 +1,103 @@
+import json
+import random
+
+import pytest
+import torch
+from helpers import run
+from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
+
+from tasks.encoder_decoder import END, PAD, START, EncoderDecoder
+
+TASK = "--task seq2seq --source word --target spelt --width 32 --layers 1 --heads 2 --batch-size 32"
+
+
+def spell(word):
+    return " ".join(letter.upper() * 2 for letter in word)
+
+
+def make_rows(count, seed=0):
+    noise = random.Random(seed)
+    words = ["".join(noise.choices("nalu", k=noise.randint(1, 5))) for _ in range(count)]
+    return [("word", "spelt"), *((word, spell(word)) for word in words)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_csv(tmp_path_factory.mktemp("data") / "words.csv", make_rows(300))
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run") / "run"
+    return out, run(TASK, "--data", data, "--steps 120 --eval-every 60 --checkpoint-every 0 --out", out)
+
+
+def test_it_learns_and_evaluate_repeats_the_scores(trained):
+    out, result = trained
+    assert result["test/exact_match"] > 0.9
+    assert run("--evaluate --out", out).items() <= result.items()
+    assert "examples" in shown(out)
+
+
+def test_predictions_keep_the_order_and_every_row(trained, tmp_path):
+    words = ["nan", "l", "null", "", "n?", "ua", "a" * 40]
+    source = write_csv(tmp_path / "new.csv", [("id", "Word"), *enumerate(words)])
+    rows = predictions(moved(trained[0], tmp_path), source, "--batch-size 2")
+    assert [row["Word"] for row in rows] == words
+    assert [rows[index]["prediction"] for index in (0, 1, 2, 5)] == [spell(words[index]) for index in (0, 1, 2, 5)]
+
+
+def test_exact_match_is_the_share_of_right_predictions(trained, tmp_path):
+    rows = make_rows(20, seed=1)
+    rows += [("nan", "NN AA"), ("nan", "NN AA NN NN"), ("nan", "NN AA XX")]  # too short, too long, an unknown token
+    source = write_csv(tmp_path / "new.csv", rows)
+    right = sum(row["prediction"] == row["spelt"] for row in predictions(trained[0], source))
+    scores = run("--evaluate --out", trained[0], "--data", source)
+    assert 15 <= right <= 20
+    assert scores["test/exact_match"] == pytest.approx(right / 23)
+    assert scores["test/count"] == sum(len(target.split()) + 1 for _, target in rows[1:])
+
+
+def test_the_vocabulary_comes_from_training_rows_only(data, tmp_path, capsys):
+    val = write_csv(tmp_path / "val.csv", [("word", "spelt"), ("z", "ZZ")])
+    run(TASK, "--data", data, "--val-data", val, "--steps 1 --out", tmp_path / "run")
+    meta = json.loads((tmp_path / "run/best/meta.json").read_text())
+    assert (meta["source"]["unit"], meta["source"]["tokens"][4:]) == ("characters", ["a", "l", "n", "u"])
+    assert (meta["target"]["unit"], meta["target"]["tokens"][4:]) == ("words", ["AA", "LL", "NN", "UU"])
+    assert "1 token outside the vocabulary" in capsys.readouterr().out
+
+
+def test_padding_and_the_cache_change_nothing():
+    torch.manual_seed(0)
+    model = EncoderDecoder(9, 9, width=16, layers=2, heads=2, dropout=0).eval()
+    model.head.bias.data[END] += 0.5  # so that rows end at different times
+    rows = [[*torch.randint(4, 9, (length,)).tolist(), END] for length in range(12)]
+    together = model.generate(torch.tensor([row + [PAD] * (12 - len(row)) for row in rows]), max_tokens=6)
+    assert len({int((output != PAD).sum()) for output in together}) > 1
+    for row, output in zip(rows, together.tolist(), strict=True):
+        alone = [START]
+        while len(alone) <= 6 and alone[-1] != END:
+            alone.append(END + int(model(torch.tensor([row]), torch.tensor([alone]))[-1, END:].argmax()))
+        assert [token for token in output if token != PAD] == alone[1:]
+
+
+def test_resume_is_exact(data, tmp_path):
+    check_resume([TASK, "--data", data, "--epochs 2 --dropout 0.1"], tmp_path, stop_at=11)
+
+
+def test_two_processes(data, tmp_path):
+    check_two_processes([TASK, "--data", data, "--steps 4 --eval-every 0"], ["--dropout 0.1"], tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-tokens 4", r"words.csv, line \d+: 'word' has 5 characters.*--max-tokens"),
+        ("--target spelled", "did you mean 'spelt'"),
+        ("--heads 5", "multiple of --heads"),
+        ("--label-smoothing 1", "--label-smoothing"),
+    ],
+)
+def test_refusals(data, tmp_path, flags, message):
+    with pytest.raises(ValueError, match=message):
+        run(TASK, "--data", data, "--out", tmp_path / "run", flags)
