@@ -29,7 +29,7 @@ import traceback
 import warnings
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
@@ -154,22 +154,6 @@ class Options:
 DEFAULTS = {"steps": 500, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6, "probe_rows": 128}
 
 
-def encoding_of(path: Path) -> str:
-    """The first encoding in which all of the file is text."""
-    with path.open("rb") as file:
-        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeError):
-            if not any("\0" in piece for piece in read_text(path, encoding)):
-                return encoding
-    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
-
-
-def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    with path.open(encoding=encoding or encoding_of(path)) as file:
-        yield from iter(lambda: file.read(1 << 24), "")
-
-
 def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
     """Text as UTF-8, written to a cache once and memory-mapped."""
     path = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"), "trueloop", f"{key}.bin")
@@ -203,7 +187,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Any], dict]:
     if files[0].is_file() and files[0].suffix.lower() not in (".json", ".jsonl", ".parquet"):
         sources = {"train": (digest(*files), (piece for path in files for piece in read_text(path)))}
     else:
-        sources = load_file("extras", "text_sources").find(cfg, encoding_of, read_text)
+        sources = load_file("extras", "text_sources").find(cfg)
     texts = {name: map_bytes(key, pieces) for name, (key, pieces) in sources.items()}
     size = len(texts["train"])
     for name, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
@@ -336,11 +320,18 @@ def read_flags(argv: list[str]) -> dict[str, list[str]]:
 
 def read_yaml(path: Path) -> dict[str, list[str]]:
     """The same from a file, as text, since YAML's own typing reads 1e-4 as a string and `no` as false."""
-    values, tree = yaml.load(path.read_bytes(), yaml.BaseLoader), yaml.compose(path.read_bytes())
-    require(isinstance(values, dict), f"{path} must hold lines of `setting: value`")
-    for name, count in Counter(key.value.replace("-", "_") for key, _ in tree.value).items():
-        require(count == 1, f"{path} sets {name} {count} times; keep one")
-    return {k.replace("-", "_"): v if isinstance(v, list) else [v] for k, v in values.items() if v not in ("null", "~")}
+    try:
+        tree = yaml.compose("".join(read_text(path)))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    require(isinstance(tree, yaml.MappingNode), f"{path} must hold lines of `setting: value`")
+    flags = {}
+    for key, value in tree.value:
+        name, items = str(key.value).replace("-", "_"), value.value if value.id == "sequence" else [value]
+        require(all(item.id == "scalar" for item in items), f"{path} must hold lines of `setting: value`: see {name}")
+        require(name not in flags, f"{path} sets {name} 2 times; keep one")
+        flags[name] = [item.value for item in items if not item.tag.endswith("null")]
+    return {name: words for name, words in flags.items() if words}
 
 
 def convert(name: str, words: list[str], kind: Any) -> Any:
@@ -355,7 +346,7 @@ def convert(name: str, words: list[str], kind: Any) -> Any:
             if isinstance(choice, str):
                 return {choice: choice}[text]
             return BOOLEANS[str(text).lower()] if choice is bool else choice(str(text))
-    wanted = re.sub(r"typing\.\w+|<class |['>\[\]]| \| None|, NoneType", "", str(kind))
+    wanted = re.sub(r"typing\.\w+|list|<class |['>\[\]]| \| None|, NoneType", "", str(kind))
     raise ValueError(f"{flag(name)} takes {wanted}, not {' '.join(map(str, words)) or 'nothing'}")
 
 
@@ -405,7 +396,7 @@ def read_settings(argv: list[str]) -> "Run":
     given = {name: convert(name, words[name], kinds[name]) for name in words}
     settings = {name: value for cls in classes for name, value in asdict(cls()).items()}
     settings |= overlay(overlay(defaults, saved), given)
-    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False)
+    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, given=set(given))
     check_settings(cfg, files["task"], given)
     free = set(list(settings)[list(settings).index("out") : len(get_type_hints(Config))])
     free = free.union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
@@ -495,7 +486,8 @@ class Run(SimpleNamespace):
     def __init__(self, cfg: Any, files: dict[str, Any], settings: dict, shaping: dict) -> None:
         self.cfg, self.out, self.settings, self.shaping = cfg, Path(cfg.out), settings, shaping
         self.files, self.task, self.strategy = files, files["task"], None
-        self.batch_at, self.accumulate, self.enter_phase = batch_at, accumulate, enter_phase  # extras replace these
+        self.batch_at, self.accumulate = batch_at, accumulate  # extras/ may replace these four functions
+        self.sum_over_rows, self.enter_phase = sum_over_rows, enter_phase
         self.progress, self.cleanup, self.signalled = Progress(), ExitStack(), False
         self.writer, self.saving = ThreadPoolExecutor(1), None  # of checkpoints, in the background
         self.snapshot: dict[str, Any] = {}
@@ -517,7 +509,8 @@ def start_processes(run: Run) -> None:
     cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.accelerator.is_available()
     neighbours, run.group, run.writer_group = int(os.getenv("LOCAL_WORLD_SIZE", "1")), None, None
     if int(os.getenv("WORLD_SIZE", "1")) > 1:
-        backend = "gloo" if cpu or neighbours > torch.accelerator.device_count() else None  # NCCL shares no GPU
+        sharing = cfg.strategy and neighbours > torch.accelerator.device_count()  # which NCCL cannot do
+        backend = "gloo" if cpu or sharing else "nccl"
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)  # forget the dead's addresses
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
@@ -606,6 +599,22 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def encoding_of(path: Path) -> str:
+    """The first encoding in which all of the file is text."""
+    with path.open("rb") as file:
+        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
+        with suppress(UnicodeError):
+            if not any("\0" in piece for piece in read_text(path, encoding)):
+                return encoding
+    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
+
+
+def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    with path.open(encoding=encoding or encoding_of(path)) as file:
+        yield from iter(lambda: file.read(1 << 24), "")
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(value, indent=2, default=str) + "\n")
@@ -625,14 +634,20 @@ def prepare_data(run: Run) -> None:
     run.meta = cfg.meta or json.loads(json.dumps(meta))
     run.micro_rows = cfg.micro_batch_size if isinstance(cfg.micro_batch_size, int) else cfg.batch_size
     run.order = None, None  # an epoch, and its rows
-    if any(isinstance(split, IterableDataset) or not isinstance(split, Sized) for split in run.splits.values()):
+    streamed = is_stream(run.splits["train"])
+    if any(map(is_stream, run.splits.values())):
         load_file("extras", "streams").prepare_data(run)
-    else:
+    if not streamed:
         run.steps_per_epoch = math.ceil(len(run.splits["train"]) / cfg.batch_size)
         if "shards" in run.files:
             run.files["shards"].prepare_data(run)
     for name, split in run.splits.items():
         require(len(split), f"the {name} split has no rows; give more data, or change the fractions")
+
+
+def is_stream(split: Any) -> bool:
+    indexed = hasattr(split, "__len__") and (hasattr(split, "__getitem__") or hasattr(split, "__getitems__"))
+    return isinstance(split, IterableDataset) or not indexed
 
 
 def batch_at(run: Run, step: int) -> Passes:
@@ -891,17 +906,22 @@ def inference(run: Run, weights: dict[str, Tensor] | None) -> Iterator[None]:
 
 def evaluate(run: Run, name: str, prefix: str, most_rows: int = 0) -> tuple[dict[str, float], Totals]:
     """The scores and totals of a split, or of a fixed sample of it, with each row counted once."""
-    cfg, split, totals = run.cfg, run.splits[name], add_up()
-    rows = np.sort(np.random.default_rng(0).choice(len(split), min(most_rows or len(split), len(split)), replace=False))
-    reseed(run.device, cfg.seed, "evaluate", cfg.rank)
-    for start in range(0, len(rows), cfg.batch_size):
-        for batch, counted in cut_into_passes(run, split, rows[start : start + cfg.batch_size].tolist()):
-            pairs = run.prepared(run.compute, to_device(run, batch))
-            totals = to_host(run, totals, pairs) if counted else totals
-    totals = add_up(*gather(run, totals))
+    size = len(run.splits[name])
+    rows = np.sort(np.random.default_rng(0).choice(size, min(most_rows or size, size), replace=False))
+    totals = add_up(*gather(run, run.sum_over_rows(run, run.splits[name], rows)))
     require(totals["loss"][1], f"the {len(rows)} {name} rows that were scored hold no targets; check the data")
     derived = run.task.metrics(totals, run.meta) if hasattr(run.task, "metrics") else {}
     return {f"{prefix}/{name}": float(value) for name, value in (means(totals) | derived).items()}, totals
+
+
+def sum_over_rows(run: Run, split: Any, rows: np.ndarray) -> Totals:
+    reseed(run.device, run.cfg.seed, "evaluate", run.cfg.rank)
+    totals: Totals = {}
+    for start in range(0, len(rows), run.cfg.batch_size):
+        for batch, counted in cut_into_passes(run, split, rows[start : start + run.cfg.batch_size].tolist()):
+            pairs = run.prepared(run.compute, to_device(run, batch))
+            totals = to_host(run, totals, pairs) if counted else totals
+    return totals
 
 
 def means(totals: Totals) -> dict[str, float]:
@@ -1166,12 +1186,16 @@ def read_config(out: Path) -> dict[str, Any]:
     return saved
 
 
+def printed(run: Run, split: Any) -> str:
+    """The first and the last row, to the few digits on which any two machines agree, and without addresses."""
+    reseed(run.device, "printed")
+    return re.sub(r"0x\w+", "", str(fetch_rows(run, split, [0, len(split) - 1]))) if len(split) else ""
+
+
 def describe_run(run: Run) -> dict[str, Any]:
     """The content of config.json. The data is known by its file, its meta, its sizes and a few rows."""
     facts = [Path(run.cfg.data) if os.path.isfile(run.cfg.data or "") else None, run.meta]
-    for name, split in sorted(run.splits.items()):
-        reseed(run.device, "describe")
-        facts += [name, len(split), re.sub(r"0x\w+", "", str(fetch_rows(run, split, [0, len(split) - 1])))]
+    facts += [(name, len(split), printed(run, split)) for name, split in sorted(run.splits.items())]
     data = sorted(set(gather(run, digest(*facts))))
     require(len(data) == 1 or run.cfg.shards, "the processes loaded different data; see --shards own")
     model = digest({name: tuple(tensor.shape) for name, tensor in run.model.state_dict().items()})
@@ -1212,8 +1236,9 @@ def plan_run(run: Run) -> None:
     cfg.log_every = cfg.log_every or min(math.ceil(total / 100), 100)
     cfg.warmup_steps = round(cfg.warmup_steps * total if cfg.warmup_steps < 1 else cfg.warmup_steps)
     cfg.monitor = cfg.monitor if "/" in cfg.monitor else f"val/{cfg.monitor}"
-    watching = cfg.patience or cfg.schedule == "plateau"
-    require(not watching or ("val" in run.splits and cfg.eval_every), "--patience and plateau need validation probes")
+    watching = cfg.patience or cfg.schedule == "plateau" or "monitor" in cfg.given
+    probed = "val" in run.splits and cfg.eval_every
+    require(probed or not watching, "--monitor, --patience and plateau need validation rows and --eval-every above 0")
 
 
 def requests(run: Run) -> Totals:
@@ -1323,6 +1348,8 @@ def use_saved_run(run: Run) -> dict[str, Any]:
         require(cfg.new_data, f"{run.out} held no rows out; give --data to score")
         run.splits = {"test": run.splits["train"]}
     prepare_model(run)
+    for name in [name for name in run.files if name in ("cuda_graphs", "auto_micro_batch")]:
+        run.files[name].attach(run)
     scores, _ = score_best(run)
     log.info(json.dumps(scores, indent=2))
     return scores
@@ -1381,7 +1408,7 @@ def command_line() -> None:
         rank = os.getenv("RANK", "0")
         log.debug("the run failed", exc_info=True)  # to the log file
         time.sleep(0 if rank == "0" else 3)  # if rank 0 fails too, the launcher ends us before we repeat its error
-        if not isinstance(error, ValueError | OSError | ImportError | yaml.YAMLError):
+        if not isinstance(error, ValueError | OSError | ImportError):
             traceback.print_exc()
         where = "" if os.getenv("WORLD_SIZE", "1") == "1" else f"rank {rank}: "
         print(f"error: {where}{' '.join(str(error).split()) or repr(error)}", file=sys.stderr, flush=True)

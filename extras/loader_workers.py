@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from train import Passes, Run
@@ -19,22 +20,41 @@ class Updates(Dataset):
         return self.batch_at(self.run, step)
 
 
+class Prefetcher:
+    """Stands in for run.batch_at."""
+
+    def __init__(self, updates: Updates) -> None:
+        self.updates = updates
+        self.expected: tuple[int, int] | None = None
+        self.batches: Any = None
+
+    def __call__(self, run: Run, step: int) -> Passes:
+        if self.expected != (step, run.micro_rows):  # the first update, or --micro-batch-size auto backed off
+            self.close()
+            self.batches = prefetch(self.updates, step)
+        self.expected = step + 1, run.micro_rows
+        return next(self.batches)
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+
+
 def attach(run: Run) -> None:
-    batches: Any = prefetch(Updates(run, run.batch_at))
-    run.cleanup.callback(batches.close)
-    run.batch_at = lambda run, step: next(batches)
+    run.batch_at = Prefetcher(Updates(run, run.batch_at))
+    run.cleanup.callback(run.batch_at.close)
 
 
-def prefetch(updates: Updates) -> Iterator[Passes]:
-    """A generator, so that the workers start at the first update: by then a resume has set the step."""
+def prefetch(updates: Updates, first_step: int) -> Iterator[Passes]:
     run = updates.run
     yield from DataLoader(
         updates,
         batch_size=None,
-        sampler=range(run.progress.step, run.total_steps),
+        sampler=range(first_step, run.total_steps),
         num_workers=run.cfg.workers,
         collate_fn=lambda passes: passes,
         pin_memory=run.device.type == "cuda",
+        generator=torch.Generator(),  # or starting would draw from the global one
         multiprocessing_context="fork",
         worker_init_fn=outlive_stop_signals,
     )

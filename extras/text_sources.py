@@ -3,12 +3,12 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from train import digest, require
+from train import digest, encoding_of, read_text, require
 
 Source = tuple[str, Iterator[str]]  # a key that changes with the content, and the text, not yet read
 TABLES = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}
@@ -16,12 +16,12 @@ TABLES = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}
 SPLIT_NAME = re.compile(r"(?:^|[/._-])(train|val|test)(?:id|idation)?(?:[-_]\d[^/]*)?(?:\.\w+$|/|$)")
 
 
-def find(cfg: Any, encoding_of: Callable[[Path], str], read_text: Callable[[Path], Iterator[str]]) -> dict[str, Source]:
+def find(cfg: Any) -> dict[str, Source]:
     """The text of each split that --data brings. Without a part named train, all of it is the train split."""
     root = Path(cfg.data)
     if root.exists():
         parts = {
-            name: (digest(path), read_table(path, encoding_of, cfg.text_column) if is_table(path) else read_text(path))
+            name: (digest(path), read_table(path, cfg.text_column) if is_table(path) else read_text(path))
             for name, path in list_files(root).items()
         }
     else:
@@ -51,7 +51,7 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLES
 
 
-def read_table(path: Path, encoding_of: Callable[[Path], str], column: str) -> Iterator[str]:
+def read_table(path: Path, column: str) -> Iterator[str]:
     """Streamed, since the cache of `datasets` goes by a file's date and so can miss an edit."""
     from datasets import load_dataset_builder
 

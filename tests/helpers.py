@@ -130,3 +130,44 @@ def assert_identical(one, other):
     for folder in ("final", "best"):
         assert_close(weights(one, folder), weights(other, folder), 0)
     assert history(one) == history(other)
+
+
+def toy(out, *flags):
+    """The flags of a run of the toy task."""
+    return ["--task", TOY, "--out", Path(out), *flags]
+
+
+def read_journal(folder, rank=0):
+    """The toy task's passes, as (noise, row numbers)."""
+    lines = [line.split() for line in (Path(folder) / f"{rank}.txt").read_text().splitlines()]
+    return [(float(noise), [int(number) for number in numbers]) for noise, *numbers in lines]
+
+
+def batches_of(folder, *flags):
+    """The rows of each update of a toy run on one process."""
+    Path(folder).mkdir()
+    run(*toy(Path(folder) / "run", *flags), "--journal", folder)
+    return [numbers for _, numbers in read_journal(folder)]
+
+
+SCRIPTED_TASK = """
+from math import nan
+import toy_task
+from toy_task import *
+
+def build_model(cfg, meta):
+    model = toy_task.build_model(cfg, meta)
+    model.register_buffer("updates", torch.tensor(0))
+    return model
+
+def run_batch(model, batch, cfg):
+    model.updates += model.training
+    value = {scores}[int(model.updates)]
+    return toy_task.run_batch(model, batch, cfg) | dict(error=(value, 1), accuracy=(-value, 1), oddity=(value, 1))
+"""
+
+
+def scripted(folder, scores):
+    """The flags of a toy run whose probe after update n scores scores[n]. The weights hold n as `updates`."""
+    (folder / "scripted.py").write_text(SCRIPTED_TASK.format(scores=scores))
+    return ["--task", folder / "scripted.py", "--eval-every 1 --held-out 4"]

@@ -1,0 +1,90 @@
+"""Splits that can only be iterated: a `datasets` IterableDataset, a generator, any iterable.
+
+Every process reads the whole stream and keeps its part of each batch, so the number and the sizes of
+the stream's shards do not matter. If load_data gives each process a stream of its own, each reads only
+that. A resume reads again up to where the run stopped, which is exact even behind a shuffle buffer.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from train import CPU, Passes, Run, cut_into_passes, fetch_rows, gather, is_stream, log, printed, require, reseed
+
+MOST_HELD_OUT_ROWS = 1_000_000
+
+
+def prepare_data(run: Run) -> None:
+    cfg = run.cfg
+    for name, split in sorted(run.splits.items()):
+        if is_stream(split) and (name != "train" or cfg.new_data):
+            run.splits[name] = read_whole(run, name, split)
+    if not is_stream(run.splits["train"]):
+        return
+    require(cfg.steps, "a stream has no length; give --steps")
+    require(cfg.schedule_unit == "update", "a stream has no epochs; drop --schedule-unit")
+    require(not cfg.workers, "a stream is read in the training process; drop --workers")
+    require(cfg.shards != "skewed", "a stream cannot be skewed by label; drop --shards")
+    reader = Reader(run, run.splits["train"])
+    run.splits["train"] = reader.first_rows  # which is how a resume recognizes the data
+    run.batch_at, run.steps_per_epoch = reader.batch_at, math.inf
+
+
+def read_whole(run: Run, name: str, stream: Iterable) -> list:
+    """A held-out stream as a list, so that probes see fixed rows and each row counts once."""
+    reseed(CPU, run.cfg.seed, "stream", name)
+    rows = list(islice(stream, MOST_HELD_OUT_ROWS + 1))
+    require(len(rows) <= MOST_HELD_OUT_ROWS, f"the {name} stream has over {MOST_HELD_OUT_ROWS:,} rows; take fewer")
+    return list(chain(*gather(run, rows))) if differ_by_process(run, rows) else rows
+
+
+def differ_by_process(run: Run, rows: list) -> bool:
+    return len(set(gather(run, (len(rows), printed(run, rows))))) > 1
+
+
+class Reader:
+    def __init__(self, run: Run, stream: Iterable) -> None:
+        cfg = run.cfg
+        self.stream, self.passes_done, self.step = stream, 0, -1
+        reseed(CPU, cfg.seed, "stream")
+        rows = iter(stream)
+        self.first_rows = list(islice(rows, 4))
+        self.rows: Iterator = chain(list(self.first_rows), rows)
+        self.own = differ_by_process(run, self.first_rows) or cfg.shards == "own"
+        self.rows_wanted = cfg.batch_size
+        if self.own:
+            require(not cfg.strategy, "--strategy needs the same stream on all processes")
+            require(cfg.batch_size >= cfg.processes, "with a stream for each process, --batch-size must cover all")
+            log.info("each process reads a stream of its own")
+            cfg.shards, self.rows_wanted = "own", len(range(cfg.rank, cfg.batch_size, cfg.processes))
+            self.first_rows = list(chain(*gather(run, self.first_rows)))
+
+    def batch_at(self, run: Run, step: int) -> Passes:
+        while self.step < step:
+            self.step += 1
+            reseed(CPU, run.cfg.seed, "stream", self.step, run.cfg.rank if self.own else 0)
+            self.read_batch(run)
+        reseed(CPU, run.cfg.seed, "data", step, run.cfg.rank)
+        if not self.own:
+            return cut_into_passes(run, self.batch, list(range(len(self.batch))))
+        count = math.ceil(self.most_rows / run.micro_rows)
+        shares = [self.batch[index::count] for index in range(count)]
+        return [(collated(run, share or self.first_rows[:1]), len(share)) for share in shares]
+
+    def read_batch(self, run: Run) -> None:
+        """The next rows. When all processes have reached the end, the next pass over the stream begins."""
+        for _ in range(2):
+            self.batch = list(islice(self.rows, self.rows_wanted))
+            self.most_rows = max(gather(run, len(self.batch))) if self.own else len(self.batch)
+            if self.most_rows:
+                return
+            self.passes_done += 1
+            if hasattr(self.stream, "set_epoch"):
+                self.stream.set_epoch(self.passes_done)
+            self.rows = iter(self.stream)
+        raise ValueError(f"the stream ended after {self.step} updates and cannot start again; lower --steps")
+
+
+def collated(run: Run, rows: list) -> Any:
+    return fetch_rows(run, rows, list(range(len(rows))))
