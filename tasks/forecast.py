@@ -187,7 +187,7 @@ def run_batch(model: Forecaster, batch: tuple[Tensor, Tensor], cfg: Any) -> dict
 
 def metrics(totals: dict, meta: dict) -> dict[str, float]:
     by_variable = zip(meta["variables"], *totals["by_variable"][0], strict=True)
-    return {f"loss_{name}": float(squares / known) for name, squares, known in by_variable if known}
+    return {f"loss/{name}": float(squares / known) for name, squares, known in by_variable if known}
 
 
 def preview(model: Forecaster, batch: tuple[Tensor, Tensor], totals: dict, cfg: Any, meta: dict) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
 """Read a column's text as numbers: 1234.5, 1.234,5, $1,234.50, 12 % and (3)."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tasks.table import Table, shorten
 
@@ -41,15 +44,18 @@ def is_missing(cell: str) -> bool:
 
 
 def missing(cells: pd.Series) -> np.ndarray:
-    return cells.str.strip().str.lower().isin(MISSING).to_numpy(bool)
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(cells)))  # pandas' own `isin` is slow to start
+    return np.asarray(pc.is_in(words, pa.array(MISSING, words.type)))
 
 
 def matches(cells: pd.Series, pattern: str) -> np.ndarray:
-    return cells.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
+    return np.asarray(pc.match_substring_regex(pa.array(cells), f"^(?:{pattern})$"))
 
 
 def bare(cells: pd.Series) -> pd.Series:
     """Without currency and percent signs, and with one way to write a minus."""
+    if matches(cells, r"-?[0-9.,]+").all():
+        return cells
     cells = cells.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.replace("[\u2212\u2013]", "-", regex=True)
     cells = cells.str.replace("\u2019", "'")
     cells = cells.str.replace(r" ?[$€£¥₹%] ?|^'", "", regex=True).str.strip()
@@ -90,7 +96,7 @@ def to_numbers(table: Table, name: str, cfg: Any, mend: str = "mend it") -> np.n
     """The column as float64, with NaN for blanks. Anything else is an error that ends in `mend`."""
     name = table.find(name)
     rows = np.flatnonzero(~missing(table.frame[name]))
-    filled = table.take(rows)
+    filled = replace(table, frame=table.frame[name].iloc[rows].to_frame())  # not `take`, which copies every column
     cells = filled.frame[name]
     if MARKS.get(cfg.decimal, table.decimal) != "." or not matches(cells, NUMBER.pattern).all():
         cells = bare(cells)

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 import pandas as pd
@@ -118,6 +119,7 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "").split())
 
 
+@lru_cache(maxsize=2 * MAX_COLUMNS)  # `find` folds every name, for each column of a wide table
 def fold(name: str) -> str:
     """What two spellings of one name have in common."""
     return re.sub(r"[ _-]+", " ", tidy(name).casefold())

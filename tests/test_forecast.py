@@ -82,7 +82,7 @@ def test_scores_match_a_plain_calculation_with_weights_and_blanks(tmp_path):
         "mse": np.nanmean(errors**2),
         "mae": np.nanmean(abs(errors)),
         "loss": np.nanmean(errors**2 * [0.5, 1.5]),
-        "loss_heat": np.nanmean(errors[..., 1] ** 2),
+        "loss/heat": np.nanmean(errors[..., 1] ** 2),
         "last_value_mse": np.nanmean((pasts[:, -1:] - futures) ** 2),
         "count": np.isfinite(futures).sum(),
     }
@@ -184,6 +184,6 @@ def test_a_resume_is_exact_and_two_processes_agree_with_one(tmp_path):
     steps = [[*flags, "--stop-at 5"], flags, ["--evaluate"], ["--predict", data]]
     launch_many(2, [[*step, "--out", two] for step in steps])
     assert_close(weights(two), weights(one))
-    assert summary(two)["test/loss_heat"] == pytest.approx(summary(one)["test/loss_heat"], rel=1e-4)
+    assert summary(two)["test/loss/heat"] == pytest.approx(summary(one)["test/loss/heat"], rel=1e-4)
     assert json.loads((two / "best" / "meta.json").read_text())["variables"] == ["load", "heat"]
     np.testing.assert_allclose(pd.read_csv(two / "predictions.csv")["load"], predictions(one, data)["load"], rtol=1e-5)
