@@ -10,6 +10,7 @@ To train something else, replace the section marked "Edit here". `--help` lists 
 import copy
 import csv
 import difflib
+import gc
 import hashlib
 import importlib.util
 import inspect
@@ -486,6 +487,7 @@ class Run(SimpleNamespace):
     def __init__(self, cfg: Any, files: dict[str, Any], settings: dict, shaping: dict) -> None:
         self.cfg, self.out, self.settings, self.shaping = cfg, Path(cfg.out), settings, shaping
         self.files, self.task, self.strategy = files, files["task"], None
+        self.group = self.writer_group = self.mesh = None  # only with several processes
         self.batch_at, self.accumulate = batch_at, accumulate  # extras/ may replace these four functions
         self.sum_over_rows, self.enter_phase = sum_over_rows, enter_phase
         self.progress, self.cleanup, self.signalled = Progress(), ExitStack(), False
@@ -507,7 +509,7 @@ def start_processes(run: Run) -> None:
     if int(os.getenv("SLURM_STEP_NUM_TASKS", "1")) > 1 and "RANK" not in os.environ:
         load_file("extras", "slurm").export_rank()
     cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.accelerator.is_available()
-    neighbours, run.group, run.writer_group = int(os.getenv("LOCAL_WORLD_SIZE", "1")), None, None
+    neighbours = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     if int(os.getenv("WORLD_SIZE", "1")) > 1:
         sharing = cfg.strategy and neighbours > torch.accelerator.device_count()  # which NCCL cannot do
         backend = "gloo" if cpu or sharing else "nccl"
@@ -536,8 +538,11 @@ def start_processes(run: Run) -> None:
 def end_processes(run: Run) -> None:
     """Drop all that holds a process group first, or gloo's threads can abort or hang the exit."""
     accelerator = run.accelerator
+    getattr(run.mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh for good
     vars(run).clear()
-    accelerator.free_memory()  # collects garbage too
+    accelerator.free_memory()
+    while dist.is_initialized() and gc.collect():  # FSDP's cycles come apart in several rounds
+        pass
     accelerator.end_training()
     accelerator.state._reset_state(reset_partial_state=True)  # so that main() can be called again
 
@@ -693,7 +698,7 @@ def prepare_model(run: Run) -> None:
     cfg, model, run_batch = run.cfg, run.model, run.task.run_batch
     run.caller, run.sharded = Caller({"model": model}), cfg.parallel == "fsdp" and cfg.processes > 1
     if run.sharded:  # by torch, since Accelerate's plugin silently shards nothing on a CPU
-        mesh = dist.device_mesh.init_device_mesh(run.device.type, (cfg.processes,))
+        mesh = run.mesh = dist.device_mesh.init_device_mesh(run.device.type, (cfg.processes,))
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
         for block in [block for stack in reversed(stacks) for block in stack]:
@@ -880,12 +885,16 @@ def apply_update(run: Run) -> None:
     run.optimizer.step()
     if run.buffers and run.group and not run.cfg.strategy:  # all go on with the main process's statistics
         dist._broadcast_coalesced(dist.group.WORLD, list(map(run.model.get_buffer, run.buffers)), 1 << 26, 0)
-    if run.ema:
-        updates = run.progress.ema_updates = run.progress.ema_updates + 1
-        decay = min(run.cfg.ema_decay, (1 + updates) / (10 + updates))
-        for name, tensor in run.model.state_dict().items():
-            average, current = local(run.ema[name]), local(tensor)
-            average.copy_(average.lerp(current.float(), 1 - decay) if tensor.is_floating_point() else current)
+    if run.ema and not run.strategy:  # which calls it itself, after its exchange
+        update_ema(run)
+
+
+def update_ema(run: Run) -> None:
+    updates = run.progress.ema_updates = run.progress.ema_updates + 1
+    decay = min(run.cfg.ema_decay, (1 + updates) / (10 + updates))
+    for name, tensor in run.model.state_dict().items():
+        average, current = local(run.ema[name]), local(tensor)
+        average.copy_(average.lerp(current.float(), 1 - decay) if tensor.is_floating_point() else current)
 
 
 # ---- Evaluation ----
@@ -1405,13 +1414,15 @@ def command_line() -> None:
     try:
         main(sys.argv[1:])
     except Exception as error:
-        rank = os.getenv("RANK", "0")
+        rank, message = os.getenv("RANK", "0"), " ".join(str(error).split()) or repr(error)
         log.debug("the run failed", exc_info=True)  # to the log file
         time.sleep(0 if rank == "0" else 3)  # if rank 0 fails too, the launcher ends us before we repeat its error
-        if not isinstance(error, ValueError | OSError | ImportError):
+        if re.search(r"gloo/transport|Connection (closed|reset)|Timed out waiting", message):
+            message = f"another process died, or was silent for --timeout-minutes; see its log. {message}"
+        elif not isinstance(error, ValueError | OSError | ImportError):
             traceback.print_exc()
         where = "" if os.getenv("WORLD_SIZE", "1") == "1" else f"rank {rank}: "
-        print(f"error: {where}{' '.join(str(error).split()) or repr(error)}", file=sys.stderr, flush=True)
+        print(f"error: {where}{message}", file=sys.stderr, flush=True)
         os._exit(1)  # an orderly exit would wait for processes that may never answer
 
 

@@ -27,7 +27,7 @@ def prepare_data(run: Run) -> None:
     require(not cfg.workers, "a stream is read in the training process; drop --workers")
     require(cfg.shards != "skewed", "a stream cannot be skewed by label; drop --shards")
     reader = Reader(run, run.splits["train"])
-    run.splits["train"] = reader.first_rows  # which is how a resume recognizes the data
+    run.splits["train"] = reader.first_rows  # by which a resume knows the data, and --bn-batches estimates
     run.batch_at, run.steps_per_epoch = reader.batch_at, math.inf
 
 
@@ -49,7 +49,7 @@ class Reader:
         self.stream, self.passes_done, self.step = stream, 0, -1
         reseed(CPU, cfg.seed, "stream")
         rows = iter(stream)
-        self.first_rows = list(islice(rows, 4))
+        self.first_rows = list(islice(rows, max(4, cfg.bn_batches * cfg.batch_size)))
         self.rows: Iterator = chain(list(self.first_rows), rows)
         self.own = differ_by_process(run, self.first_rows) or cfg.shards == "own"
         self.rows_wanted = cfg.batch_size

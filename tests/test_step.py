@@ -85,21 +85,29 @@ def test_adamw_and_its_scaling_by_batch_size_match_torch(tmp_path):
     assert_close(weights(tmp_path), model.state_dict())
 
 
-def test_muon_matches_torch_on_the_hidden_matrices(tmp_path):
-    batches, data = [range(200)] * 3, make_rows(200, 1)  # many rows, so that no direction is mere rounding
-    flags = "--rows 200 --batch-size 200 --steps 3 --optimizer muon --lr 0.001 --muon-lr 0.05"
-    run(*toy(tmp_path, flags, "--momentum 0.9 --weight-decay 0.1"))
+def orthogonalized(matrix):
+    """Muon's iteration is a polynomial in the singular values."""
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values @ right).float() * max(1, len(matrix) / len(matrix.T)) ** 0.5
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(tmp_path):
+    batches, data = batches_of(tmp_path / "rows", "--steps 3"), make_rows(21, 1)
+    run(*toy(tmp_path, "--steps 3 --optimizer muon --lr 0.001 --muon-lr 0.05 --momentum 0.9 --weight-decay 0.1"))
     model = reference.first_model()
-    hidden = [model.first.weight, *(block.weight for block in model.blocks)]
-    rest = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in set(model.parameters()) - set(hidden)]
-    optimizers = torch.optim.Muon(hidden, 0.05, 0.1, momentum=0.9), torch.optim.AdamW(rest, 0.001)
+    momenta = {layer.weight: 0 for layer in (model.first, *model.blocks)}
+    rest = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters() if p not in momenta]
+    adamw = torch.optim.AdamW(rest, 0.001)
     for batch in batches:
         model.zero_grad()
         reference.mean_loss(model, [data[number] for number in batch]).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-    assert (model.first.weight - reference.first_model().first.weight).abs().max() > 0.05
-    assert_close(weights(tmp_path), model.state_dict(), 5e-3)  # torch orthogonalizes in bfloat16
+        adamw.step()
+        for weight in momenta:
+            momenta[weight] = 0.9 * momenta[weight] + weight.grad
+            weight.data = 0.995 * weight.data - 0.05 * orthogonalized(weight.grad + 0.9 * momenta[weight])
+    assert_close(weights(tmp_path), model.state_dict())
 
 
 def test_the_ema_moves_once_an_update(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 MOST_TARGETS = 50
@@ -26,7 +27,7 @@ class Options:
     stream: str = ""  # generator, one-shot, shards or own
     journal: str = ""  # a folder where each process notes the rows and the noise of its passes
     pause: float = 0.0  # seconds that a pass sleeps
-    fail: str = ""  # where the last process raises: load, step or probe
+    fail: str = ""  # where the last process raises: load, step, probe or save
     most_rows: int = 0  # a larger pass runs out of memory on the last process
 
 
@@ -88,6 +89,8 @@ def maybe_fail(cfg, place):
 
 def load_data(cfg):
     maybe_fail(cfg, "load")
+    if cfg.fail == "save":
+        dcp.FileSystemWriter.prepare_local_plan = lambda self, plan: maybe_fail(cfg, "save") or plan
     rows = make_rows(cfg.rows, 1 + len(Path(cfg.data).read_text()) if cfg.data else 1)
     for row in cfg.empty_rows:
         rows[row][3].fill_(False)

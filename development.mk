@@ -1,0 +1,50 @@
+# The benchmarks read public files from DATA; docs/benchmarks.md says where they come from.
+DATA ?= data
+TEXT := $(DATA)/tinyshakespeare.txt
+NANOGPT ?=
+PEER := $(if $(NANOGPT),--nanogpt $(NANOGPT))
+
+.PHONY: test-all test-gpu lint soak bench bench-recipe bench-sharding bench-gpu bench-strategies bench-tasks
+
+test-all: .venv/development
+	$(BIN)/pytest -q
+
+test-gpu: .venv/base
+	$(BIN)/pytest -q -rs tests/test_gpu.py
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy .
+
+soak: .venv/base
+	SOAK_KILLS=100 $(BIN)/pytest -q -s --timeout 0 tests/test_soak.py
+
+bench: .venv/peers
+	$(BIN)/python benchmarks/loop_cost.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/exactness.py
+	$(BIN)/python benchmarks/time_to_result.py --data $(TEXT) $(PEER)
+
+bench-recipe: .venv/base
+	$(BIN)/python benchmarks/recipe.py --data $(TEXT)
+
+bench-sharding: .venv/base
+	$(BIN)/python benchmarks/sharding.py
+
+bench-gpu: .venv/base
+	$(BIN)/python benchmarks/gpu.py --data $(TEXT) $(PEER)
+
+bench-strategies: .venv/development
+	$(BIN)/python benchmarks/compare_strategies.py --data $(TEXT)
+
+bench-tasks: .venv/development
+	$(BIN)/python benchmarks/ready_tasks.py --data-dir $(DATA)
+
+.venv/development: .venv/base requirements-development.txt
+	$(BIN)/pip install -q -r requirements-development.txt
+	touch $@
+
+.venv/peers: .venv/development
+	$(BIN)/pip install -q lightning
+	touch $@
