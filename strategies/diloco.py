@@ -1,0 +1,35 @@
+"""DiLoCo (Douillard et al., arXiv 2311.08105): a round's mean change is the gradient of an outer Nesterov step."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from strategies.replica import Replica
+from train import require
+
+
+@dataclass
+class Options:
+    sync_every: int = 50  # H: updates in a round
+    outer_lr: float = 0.7  # rate of the outer step
+    outer_momentum: float = 0.9  # its Nesterov momentum
+    outer_precision: Literal["fp32", "bf16"] = "fp32"  # of a round's change on the wire; bf16 halves the bytes
+
+
+def start(replica: Replica) -> None:
+    require(0 < replica.cfg.outer_lr < math.inf, "--outer-lr must be above 0")
+    require(0 <= replica.cfg.outer_momentum < 1, "--outer-momentum must be at least 0 and below 1")
+    anchor = replica.weights()
+    replica.state.update(anchor=anchor, momentum=torch.zeros_like(anchor))
+
+
+def sync(replica: Replica) -> None:
+    """Every process takes the same outer step, so one all-reduce is all that is sent."""
+    cfg, anchor, momentum = replica.cfg, replica.state["anchor"], replica.state["momentum"]
+    wire = torch.bfloat16 if cfg.outer_precision == "bf16" else anchor.dtype
+    delta = replica.mean((anchor - replica.weights()).to(wire)).to(anchor.dtype)
+    momentum.mul_(cfg.outer_momentum).add_(delta)
+    anchor -= cfg.outer_lr * (delta + cfg.outer_momentum * momentum)
+    replica.set_weights(anchor)

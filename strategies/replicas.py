@@ -1,0 +1,117 @@
+"""What train.py talks to under --strategy: it runs an algorithm's rounds, and pools the logs when they end."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from strategies import averaging, checkpoints, measurements
+from strategies.agreement import WISHES, Agreement
+from strategies.replica import Replica
+from train import Run, Totals, add_up, gather, load_file, means, record, require, update_ema
+
+DEFAULTS = {"bn_batches": 20}
+
+
+@dataclass
+class Ledger:
+    """Where this replica stands in its rounds."""
+
+    round_start: int = 0
+    round_length: int = 0  # 0 between rounds
+    syncs: int = 0
+    first_loss: Totals = field(default_factory=dict)  # of this round's first update
+    unreported: Totals = field(default_factory=dict)  # this process's totals since the processes last met
+    moved_buffers: set[int] = field(default_factory=set)  # see averaging.Buffers
+
+
+def attach(run: Run) -> None:
+    run.strategy = Replicas(run)
+
+
+class Replicas:
+    def __init__(self, run: Run) -> None:
+        self.run, self.algorithm = run, run.files["strategy"]
+        talks = hasattr(self.algorithm, "sync") or hasattr(self.algorithm, "after_update")
+        require(talks, f"--strategy {run.cfg.strategy} has no function sync or after_update; add one")
+        require(getattr(run.cfg, "sync_every", 1) > 0, "--sync-every must be above 0")
+        averaging.start_equal(run)
+        self.replica, self.ledger, self.buffers = Replica(run), Ledger(), averaging.Buffers(run)
+        self.call("start")
+        self.agreement = Agreement(run) if run.group else None
+
+    def call(self, name: str) -> None:
+        if hasattr(self.algorithm, name):
+            getattr(self.algorithm, name)(self.replica)
+
+    def after_update(self, totals: Totals) -> Totals:
+        """Communicate as the algorithm says. Returns the totals of all processes if they met, else none."""
+        run, ledger, step = self.run, self.ledger, self.run.progress.step
+        wishes = {wish for wish in WISHES if totals.pop(wish, None)}
+        wishes = self.agreement.due_at(step, wishes) if self.agreement else wishes
+        ledger.unreported = add_up(ledger.unreported, totals)
+        if not ledger.round_length:
+            self.begin_round(step - 1, totals)
+        self.call("after_update")
+        synced = step in (ledger.round_start + ledger.round_length, run.total_steps)
+        if synced:
+            self.end_round()
+        if run.ema and "grad_norm" in totals:
+            update_ema(run)
+        return self.meet(synced, "_stop" in wishes) | dict.fromkeys(wishes, (1, 0))
+
+    def begin_round(self, start: int, totals: Totals) -> None:
+        length = getattr(self.run.cfg, "sync_every", 1)
+        if hasattr(self.algorithm, "round_length"):
+            length = self.algorithm.round_length(self.replica, start)
+        require(length >= 1 and length % 1 == 0, f"round_length must return a whole number above 0, not {length}")
+        self.ledger.round_start, self.ledger.round_length = start, int(length)
+        self.ledger.first_loss = {"train/round_first_loss": totals.get("loss", (0, 0))}
+
+    def end_round(self) -> None:
+        self.call("sync")
+        self.buffers.average_if_replicas_agree(self.replica, self.ledger.moved_buffers)
+        self.ledger.syncs, self.ledger.round_length = self.ledger.syncs + 1, 0
+
+    def meet(self, synced: bool, asked_to_stop: bool) -> Totals:
+        """Pool the totals where the processes wait for each other anyway: at syncs, probes and stops."""
+        run, cfg, step = self.run, self.run.cfg, self.run.progress.step
+        last = step == run.total_steps
+        probing = bool(cfg.eval_every) and (last or step % cfg.eval_every == 0)
+        # Rounds of one update would write rows at every step, so they keep to --log-every.
+        logging = synced and (last or step - self.ledger.round_start > 1 or step % cfg.log_every == 0)
+        if probing or logging:
+            return self.report(synced, probing)
+        return self.release_counts() if asked_to_stop or step == cfg.stop_at else {}
+
+    def report(self, synced: bool, probing: bool) -> Totals:
+        run, ledger = self.run, self.ledger
+        own = measurements.moment_norms(run) | (ledger.first_loss if synced else {})
+        totals, measured = zip(*gather(run, (ledger.unreported, own)), strict=True)
+        ledger.unreported = {}
+        values = {"comm/bytes": self.replica.bytes_sent, "comm/syncs": ledger.syncs} | means(add_up(*measured))
+        if synced:
+            values["comm/round_length"] = run.progress.step - ledger.round_start
+        if probing and run.group:
+            values["replicas/correlation"] = measurements.correlation(self.replica)
+        record(run, values)
+        return add_up(*totals)
+
+    def release_counts(self) -> Totals:
+        """What the summary of a stopped run needs. The rest waits, so that a stop leaves no trace in the history."""
+        progress, unreported = self.run.progress, self.ledger.unreported
+        progress.so_far = add_up({"_rows": (0, 0)}, progress.so_far)  # its order is that of the history's rows
+        return add_up(*gather(self.run, {name: unreported.pop(name) for name in ("_count", "_skipped")}))
+
+    def weight_sets(self) -> dict[str, Any]:
+        run, sets = self.run, averaging.weight_sets(self.replica)
+        if run.cfg.bn_batches and "batchnorm" not in run.files:  # train.py loads it only for a flag that was given
+            return load_file("extras", "batchnorm").reestimate(run, sets)
+        return sets
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        self.ledger.moved_buffers |= self.buffers.moved()
+        return checkpoints.state_of(self.replica, vars(self.ledger))
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self.ledger = Ledger(**checkpoints.load(self.replica, folder))
+        self.buffers.remember()
