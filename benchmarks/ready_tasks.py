@@ -7,18 +7,16 @@ The exit status is 1 if a run fails or a mean misses its target.
 """
 
 import argparse
-import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
-TRAIN = Path(__file__).resolve().parent.parent / "train.py"
+from measuring import TRAIN, print_machine, print_table, summary
+
 DIGITS = "digits"  # not in --data-dir: scikit-learn brings them
 UNTRAINED = ["--steps", "1", "--lr", "1e-30"]  # too small to move a weight, so it scores the model as it came
 
@@ -62,7 +60,7 @@ def train(case: Case, data: Path, seed: int, extra: list[str]) -> tuple[float, f
         flags = ["--task", case.task, "--data", str(data), *case.flags.split(), "--seed", str(seed), "--out", out]
         start = time.monotonic()
         subprocess.run([sys.executable, str(TRAIN), *flags, *extra], capture_output=True, text=True, check=True)
-        return json.loads(Path(out, "summary.json").read_text())[case.score], time.monotonic() - start
+        return summary(Path(out))[case.score], time.monotonic() - start
 
 
 def measure(case: Case, data: Path, seeds: int, extra: list[str]) -> tuple[list[str], bool]:
@@ -104,8 +102,7 @@ def read_arguments() -> tuple[argparse.Namespace, list[Case]]:
 
 def main() -> int:
     args, cases = read_arguments()
-    rows = [["Task", "Data", "Score", "Target", "Mean", "SD", "Range", "Seconds a run", "Result"], ["---"] * 9]
-    all_met = True
+    rows, all_met = [], True
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases:
             data = save_digits(Path(scratch, DIGITS)) if case.data == DIGITS else args.data_dir / case.data
@@ -117,8 +114,9 @@ def main() -> int:
             rows.append([f"`{case.task}`", case.data, f"`{case.score}`", *cells])
             all_met &= met
     settings = f"Default settings with {args.extra}" if args.extra else "Default settings"
-    print(f"{settings}; seeds 0 to {args.seeds - 1}; {os.cpu_count()} CPU cores; torch {version('torch')}.\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print_machine()
+    print(f"{settings}; seeds 0 to {args.seeds - 1}.\n")
+    print_table(["Task", "Data", "Score", "Target", "Mean", "SD", "Range", "Seconds a run", "Result"], rows)
     return 0 if all_met else 1
 
 

@@ -73,9 +73,9 @@ def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
         raise ValueError("--lookback and --horizon must be 1 or more, and --max-rows and --width 0 or more")
     sources = read_sources(cfg, expected_columns(cfg))
     tables = {split: sources[split] for split in ("train", "val", "test") if split in sources}
-    meta = cfg.meta or plan_series(tables["train"], cfg)
+    meta: dict = cfg.meta or plan_series(tables["train"], cfg)
     series, table_ends = read_series(list(tables.values()), meta, cfg)
-    ends = dict(zip(tables, table_ends, strict=True))
+    ends: dict[str, int] = dict(zip(tables, table_ends, strict=True))
     if 0 < cfg.max_rows < ends["train"] and not cfg.new_data:
         if len(tables) > 1:
             raise ValueError("--max-rows would leave a gap before the validation or test data; drop it")

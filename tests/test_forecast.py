@@ -48,7 +48,8 @@ def test_from_a_file_to_future_times_in_the_users_units(tmp_path):
     assert found["date"].tolist() == ["2023-07-20", "2023-07-21", "2023-07-22", "2023-07-23"]
     np.testing.assert_allclose(found["load"], series["load"][200:], atol=5)
     np.testing.assert_allclose(found["heat"], series["heat"][200:], atol=0.2)
-    assert EventAccumulator(str(out / "tensorboard")).Reload().Tags()["images"] == ["forecast_load", "forecast_heat"]
+    images = EventAccumulator(str(out / "tensorboard")).Reload().Tags()["images"]
+    assert images == ["forecast_load", "forecast_heat", "best/forecast_load", "best/forecast_heat"]
     for frame, message in (
         (series[:11], "has 11 steps, but needs 12"),
         (series.drop(columns="heat"), "no column 'heat'"),
