@@ -36,7 +36,7 @@ class Options(TableOptions):
     temperature: float = 0.0  # of --predict and the samples; 0 takes the likeliest token
 
 
-DEFAULTS = {"steps": 30, "batch_size": 4, "lr": 1e-4, "schedule": "linear", "warmup_steps": 0.1}
+DEFAULTS = {"steps": 20, "batch_size": 4, "lr": 1e-4, "schedule": "linear", "warmup_steps": 0.1}
 DEFAULTS |= {"val_fraction": 0.02, "test_fraction": 0.02, "probe_rows": 16}
 DEFAULTS |= {"eval_every": 100, "checkpoint_every": 500}
 MAY_CHANGE = {"predictions", "new_tokens", "temperature"}
@@ -122,7 +122,7 @@ def preview(model: Any, batch: Any, totals: dict, cfg: Any, meta: dict) -> dict[
     prompt = inputs[0, : first_target + 1 if "prompt" in meta["columns"] else 16].tolist()
     new_tokens = min(cfg.new_tokens, 24, meta["model"]["most_tokens"] // 2)
     [text] = complete(model, tokenizer, [prompt], new_tokens, cfg, meta)
-    return {"sample": re.sub(r"[\x00-\x08\x0b-\x1f]", "?", f"{tokenizer.decode(prompt)}>>>{text}")}
+    return {"sample": re.sub(r"[\x00-\x08\x0b-\x1f]", "?", f"{tokenizer.decode(prompt)}>>>{text.rstrip()}")}
 
 
 def predict(model: Any, cfg: Any, meta: dict) -> None:

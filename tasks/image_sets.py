@@ -20,6 +20,7 @@ from tasks.tables import SPLIT_NAMES, is_dataset_name
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}  # and every name led by a dot
 IMAGES_AT_ONCE = 256
+MAX_FILE_BYTES = 2**30
 
 
 @dataclass(slots=True)
@@ -100,7 +101,9 @@ def read_unlabelled(source: str, cfg: Any) -> list[Picture]:
         return sets.get("test", next(iter(sets.values()))).pictures
     if not path.exists():
         raise FileNotFoundError(f"{source} does not exist; give an image or a folder of images")
-    return [Picture(str(file), "", file.read_bytes) for file in (files_below(path) if path.is_dir() else [path])]
+    return [
+        Picture(str(file), "", partial(read_file, file)) for file in (files_below(path) if path.is_dir() else [path])
+    ]
 
 
 # ---- Folders ----
@@ -119,6 +122,12 @@ def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
             yield from files_below(path, above | {real})
         elif path.is_file() or not path.exists():  # a broken link is reported when it is read
             yield path
+
+
+def read_file(path: Path) -> bytes:
+    if path.stat().st_size > MAX_FILE_BYTES:  # a video or an archive, which is not worth the memory
+        raise pixels.Unreadable(f"over {MAX_FILE_BYTES:,} bytes")
+    return path.read_bytes()
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -143,7 +152,7 @@ def read_classes(root: Path) -> ImageSet:
         if not path.is_dir():
             loose.append(path.name)
         elif files := list(files_below(path)):
-            pictures += [Picture(str(file), clean_label(path.name), file.read_bytes) for file in files]
+            pictures += [Picture(str(file), clean_label(path.name), partial(read_file, file)) for file in files]
         else:
             empty.append(path.name)
     if loose:
@@ -215,7 +224,7 @@ def read_labels(part: Any, column: str) -> list[str]:
 
 def read_cell(files: Any, column: str, row: int) -> bytes:
     cell = files[row][column] or {}
-    return cell.get("bytes") or (Path(cell["path"]).read_bytes() if cell.get("path") else b"")
+    return cell.get("bytes") or (read_file(Path(cell["path"])) if cell.get("path") else b"")
 
 
 def with_labels(images: ImageSet) -> ImageSet:

@@ -129,6 +129,8 @@ def test_a_messy_folder_gives_the_weights_of_its_clean_twin(data, tmp_path, caps
     (messy / "docs/notes.txt").write_text("no image")
     (messy / "NA/cut.jpg").write_bytes(encoded(draw("NA", 0).resize((99, 99)), "JPEG")[:-300])
     (messy / "NA/dangling.png").symlink_to(tmp_path / "nowhere")
+    with (messy / "NA/video.mov").open("wb") as file:
+        file.truncate(2**30 + 1)  # sparse
     (messy / "NA/loop").symlink_to(messy / "NA")
     run(SMALL, "--data", messy, "--epochs 1 --out", tmp_path / "from-messy")
     printed = capsys.readouterr().out
@@ -138,6 +140,7 @@ def test_a_messy_folder_gives_the_weights_of_its_clean_twin(data, tmp_path, caps
     assert saved_meta(tmp_path / "from-messy")["labels"] == CLASSES
     for named in ("cut.jpg (damaged", "notes.txt (not an image", "dangling.png", "cover.png", "'empty'", "60 images"):
         assert named in printed
+    assert "video.mov (over 1,073,741,824 bytes)" in printed
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P"])
