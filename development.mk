@@ -46,5 +46,5 @@ bench-tasks: .venv/development
 	touch $@
 
 .venv/peers: .venv/development
-	$(BIN)/pip install -q lightning
+	$(BIN)/pip install -q lightning torchdata
 	touch $@

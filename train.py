@@ -124,6 +124,7 @@ class Config:
 
     eval_every: int | None = None  # updates between probes; default: an epoch, or a tenth of --steps; 0 = never
     probe_rows: int = 1024  # rows that a probe scores; 0 = the whole split
+    preview_every: int = 1  # probes between the task's previews in TensorBoard
     log_every: int | None = None  # updates between log rows; default: a hundredth of the run, 100 at most
     trackers: list[Literal["tensorboard", "wandb", "none"]] | None = None  # default: tensorboard
     checkpoint_every: int | None = None  # updates between checkpoints; default: a tenth of the run; 0 = off
@@ -152,7 +153,8 @@ class Options:
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
-DEFAULTS = {"steps": 500, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6, "probe_rows": 128}
+DEFAULTS = {"steps": 500, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
+DEFAULTS |= {"val_fraction": 0.05, "test_fraction": 0.05, "probe_rows": 64, "preview_every": 4}
 
 
 def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
@@ -277,7 +279,9 @@ def predict(model: nn.Module, cfg: Any, meta: dict) -> None:
 # ---- Settings ----
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-POSITIVE = "steps|epochs|.*batch_size|lr|muon_lr|gamma|decay_share|threads|log_every|keep|(max|timeout)_minutes"
+POSITIVE = (
+    "steps|epochs|.*batch_size|lr|muon_lr|gamma|decay_share|threads|(log|preview)_every|keep|(max|timeout)_minutes"
+)
 BELOW_ONE = "(val|test)_fraction|momentum|beta2|ema_decay|gamma"
 AFTER = {"evaluate", "predict"}
 
@@ -945,12 +949,13 @@ def weight_sets(run: Run) -> dict[str, Any]:
 
 def probe(run: Run) -> None:
     """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
-    scores, sets = {}, weight_sets(run)
+    cfg, scores, sets = run.cfg, {}, weight_sets(run)
+    with_previews = (run.progress.step // cfg.eval_every + 1) % cfg.preview_every == 0
     jobs = [("val", prefix, weights) for prefix, weights in sets.items()] + [("test", "test", sets["val"])]
     for name, prefix, weights in [job for job in jobs if job[0] in run.splits]:
         with inference(run, weights):
-            new_scores, totals = evaluate(run, name, prefix, run.cfg.probe_rows)
-            scores |= new_scores | (make_previews(run, name, totals) if prefix == "val" else {})
+            new_scores, totals = evaluate(run, name, prefix, cfg.probe_rows)
+            scores |= new_scores | (make_previews(run, name, totals) if prefix == "val" and with_previews else {})
     if "val" in run.splits and is_new_best(run, scores):
         save_weights(run, "best", sets)
     record(run, scores)
@@ -1024,7 +1029,8 @@ def record(run: Run, values: dict[str, Any]) -> None:
 
 
 def format_scores(scores: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.5g}" for name, value in scores.items() if isinstance(value, float))
+    shown = [name for name, value in scores.items() if isinstance(value, float) and name.count("/") == 1]
+    return "  ".join(f"{name} {scores[name]:.5g}" for name in shown)
 
 
 def enter_phase(run: Run, phase: str) -> None:
@@ -1318,6 +1324,7 @@ def conclude(run: Run, status: str) -> dict[str, Any]:
         gather(run)
         scores, previews = score_best(run)
         summary |= scores
+        record(run, {f"best/{name}": item for name, item in previews.items()})
         log.info("".join(f"\n{name}:\n{text}\n" for name, text in previews.items() if isinstance(text, str)))
     if run.cfg.rank == 0:
         for name in ("best", "final") if status != "stopped" and hasattr(run.task, "export") else ():

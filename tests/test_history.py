@@ -19,13 +19,13 @@ GPT = "--width 16 --layers 1 --heads 2 --steps 4 --val-fraction 0.001 --test-fra
 
 
 def test_tensorboard_holds_the_csv_the_settings_and_samples(tmp_path):
-    run(GPT, "--peak-tflops 1 --out", tmp_path)
+    run(GPT, "--peak-tflops 1 --eval-every 1 --out", tmp_path)
     with (tmp_path / "history.csv").open() as file:
         rows = {(int(row["step"]), row["name"]): float(row["value"]) for row in csv.DictReader(file)}
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     shown = {(event.step, name): event.value for name in board.Tags()["scalars"] for event in board.Scalars(name)}
     assert shown == pytest.approx(rows, rel=1e-6)
-    assert set(board.Tags()["tensors"]) == {"settings/text_summary", "sample/text_summary"}
+    assert set(board.Tags()["tensors"]) == {f"{name}/text_summary" for name in ("settings", "sample", "best/sample")}
     expected = {f"train/{name}" for name in ("loss", "lr", "grad_norm", "epoch", "rows", "count", "skipped")}
     expected |= {f"perf/{name}_seconds" for name in ("data", "train", "eval", "save")}
     expected |= {"perf/rows_per_second", "perf/count_per_second", "perf/peak_memory_mb", "perf/mfu"}

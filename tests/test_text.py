@@ -18,6 +18,7 @@ import train
 LINES = [f"Zeile {number}: „Gruß“ from the café, 3 € – naïve" for number in range(40)]  # noqa: RUF001
 TEXT = "\n".join(LINES) + "\n"
 TINY = "--width 16 --layers 1 --heads 2 --context 8 --steps 3 --batch-size 4 --eval-every 0"
+TENTHS = "--val-fraction 0.1 --test-fraction 0.1"
 
 
 def splits_of(data, *flags):
@@ -56,7 +57,7 @@ def test_a_folder_is_read_in_order_without_its_litter(tmp_path):
 def test_splits_that_a_folder_brings_are_used(tmp_path):
     (tmp_path / "train.txt").write_text("a" * 90 + "b" * 10)
     (tmp_path / "validation.txt").write_text("held out")
-    assert splits_of(tmp_path) == {"train": b"a" * 90, "val": b"held out", "test": b"b" * 10}
+    assert splits_of(tmp_path, TENTHS) == {"train": b"a" * 90, "val": b"held out", "test": b"b" * 10}
 
 
 def test_a_name_on_the_hub(monkeypatch):
@@ -126,7 +127,7 @@ def test_the_model_cannot_see_ahead():
 def test_from_a_file_to_scores_and_a_prediction(tmp_path, capsys):
     (tmp_path / "a.txt").write_text(TEXT, "utf-8")
     (tmp_path / "new.txt").write_text("some other text")
-    result = run(TINY, "--data", tmp_path / "a.txt", "--out", tmp_path)
+    result = run(TINY, TENTHS, "--data", tmp_path / "a.txt", "--out", tmp_path)
     assert result["val/count"] == math.ceil(len(TEXT.encode()) / 10) - 1
     assert result["val/perplexity"] == pytest.approx(math.exp(result["val/loss"]))
     train.GPT(train.read_settings(words(TINY)).cfg).load_state_dict(weights(tmp_path, "best"))

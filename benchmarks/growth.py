@@ -1,0 +1,101 @@
+"""How cost grows with the length of a run, the step of a resume, and the number of processes."""
+
+import contextlib
+import io
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from measuring import BENCHMARKS, TRAIN, curve, launcher, print_machine, print_table, ratios, spread, summary, timed
+
+import train
+
+MLP = ["--task", str(BENCHMARKS / "mlp_task.py"), "--threads", "1"]
+ROUNDS = 3
+
+
+def microseconds_an_update(out: Path) -> float:
+    phases = ("data", "train", "eval", "save")
+    return 1e6 * sum(sum(curve(out, f"perf/{phase}_seconds")) for phase in phases) / summary(out)["step"]
+
+
+def longer_runs(folder: Path) -> None:
+    """With the same number of updates between probes and between checkpoints in both."""
+    rows = []
+    for steps in (10_000, 100_000):
+        out = folder / f"steps-{steps}"
+        timed(
+            [
+                sys.executable,
+                TRAIN,
+                *MLP,
+                "--steps",
+                steps,
+                "--eval-every",
+                1000,
+                "--checkpoint-every",
+                1000,
+                "--out",
+                out,
+            ]
+        )
+        rows.append([f"{steps:,}", round(microseconds_an_update(out)), round(curve(out, "perf/peak_memory_mb")[-1])])
+    print_table(["Updates", "µs an update", "Peak memory, MB"], rows)
+
+
+def run_to(out: Path, step: int) -> float:
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        train.main([*MLP, "--steps", "2000000", "--out", str(out), "--stop-at", str(step)])
+    return time.perf_counter() - start
+
+
+def stopped_at(out: Path, step: int) -> None:
+    """A run folder as it would stand at that step: the counter jumps, and the history is filled to its size."""
+    loop = train.train
+
+    def jump(run: Any, bar: Any) -> str:
+        for run.progress.step in range(0, step - 99, 100):
+            train.record(run, {f"filler/{number}": 0.123456789 for number in range(15)})
+        return loop(run, bar)
+
+    train.train = jump
+    run_to(out, step)
+    train.train = loop
+
+
+def late_resumes(folder: Path) -> None:
+    seconds: dict[int, list[float]] = {100: [], 1_000_000: []}
+    for step in seconds:
+        stopped_at(folder / f"at-{step}", step)
+    for more in range(1, 6):
+        for step, found in seconds.items():
+            found.append(run_to(folder / f"at-{step}", step + more))
+    rows = [[f"{step:,}", spread(found, 3)] for step, found in seconds.items()]
+    print_table(["Resumed at update", "Seconds to resume, update once and save, without imports"], rows)
+
+
+def more_cores(folder: Path) -> None:
+    layouts = {"one process, one core": (1, "--threads 1"), "one process, by default": (1, "")}
+    layouts["two processes, one core each"] = 2, "--threads 1"
+    speeds: dict[str, list[float]] = {name: [] for name in layouts}
+    for number in range(ROUNDS):
+        for index, (name, (processes, flags)) in enumerate(layouts.items()):
+            out = folder / f"cores-{number}-{index}"
+            flags += " --steps 40 --log-every 5 --eval-every 0 --checkpoint-every 0 --val-fraction 0 --test-fraction 0"
+            timed([*launcher(processes), TRAIN, *flags.split(), "--out", out])
+            assert summary(out)["processes"] == processes
+            speeds[name].append(statistics.median(curve(out, "perf/count_per_second")))
+    alone = speeds["one process, one core"]
+    rows = [[name, spread(found, 0), spread(ratios(found, alone))] for name, found in speeds.items()]
+    print_table(["Default GPT", "Tokens a second", "Speed-up"], rows)
+
+
+if __name__ == "__main__":
+    print_machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        for measure in (longer_runs, late_resumes, more_cores):
+            measure(Path(scratch))

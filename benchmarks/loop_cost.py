@@ -1,0 +1,160 @@
+"""What an update costs in train.py, Hugging Face's Trainer and Lightning, against a bare torch loop.
+
+All run in turn in this process. Each is timed from its first probe or update to its last checkpoint, with
+its default logging and checkpoints, and all fetch a batch by one indexing of a tensor.
+"""
+
+import argparse
+import contextlib
+import io
+import logging
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import mlp_task
+import torch
+import torch.nn.functional as F
+from measuring import BENCHMARKS, print_machine, print_table, ratios, spread
+
+import train
+
+MLP_STEPS, PEER_STEPS = 10_000, 3_000
+
+
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_size: int, steps: int) -> float:
+    def loop() -> None:
+        for step in range(steps):
+            if (place := step % (rows // batch_size)) == 0:
+                batches = torch.randperm(rows).split(batch_size)
+            loss_of(batches[place]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return seconds_of(loop) / steps
+
+
+def bare_mlp(_: str) -> float:
+    model, data = mlp_task.build_model(None, {}), mlp_task.random_rows(64_000)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def loss_of(rows: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(data.inputs[rows]), data.labels[rows])
+
+    return bare_loop(model, optimizer, loss_of, len(data), 64, MLP_STEPS)
+
+
+def bare_gpt(_: str) -> float:
+    """The default model, data and optimizer."""
+    cfg = train.read_settings([]).cfg
+    model, data = train.GPT(cfg), train.load_data(cfg)[0]["train"]
+
+    def loss_of(rows: torch.Tensor) -> torch.Tensor:
+        inputs, targets = data.__getitems__(rows.tolist())
+        return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+    return bare_loop(model, train.default_optimizer(model, cfg), loss_of, len(data), cfg.batch_size, cfg.steps)
+
+
+def trueloop(out: str, *flags: str) -> float:
+    loop, spent = train.train, []
+
+    def timed_loop(run: Any, bar: Any) -> str:
+        start = time.perf_counter()
+        status = loop(run, bar)
+        spent.append((time.perf_counter() - start) / run.total_steps)
+        return status
+
+    train.train = timed_loop
+    train.main(["--out", out, *flags])
+    train.train = loop
+    return spent[0]
+
+
+def trueloop_mlp(out: str) -> float:
+    return trueloop(out, "--task", str(BENCHMARKS / "mlp_task.py"), "--steps", str(MLP_STEPS), "--threads", "1")
+
+
+def hugging_face(out: str) -> float:
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = mlp_task.build_model(None, {})
+
+        def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {"loss": F.cross_entropy(self.layers(inputs), labels)}
+
+    options: dict[str, Any] = {"optim": "adamw_torch_fused", "use_cpu": True, "remove_unused_columns": False}
+    arguments = TrainingArguments(out, max_steps=PEER_STEPS, per_device_train_batch_size=64, **options)
+    trainer = Trainer(Model(), arguments, data_collator=lambda batch: batch, train_dataset=mlp_task.random_rows(64_000))
+    seconds = seconds_of(trainer.train)
+    trainer.accelerator.state._reset_state(reset_partial_state=True)
+    return seconds / PEER_STEPS
+
+
+def lightning(out: str) -> float:
+    from lightning import LightningModule, Trainer
+
+    class Model(LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = mlp_task.build_model(None, {})
+
+        def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            loss = F.cross_entropy(self.layers(batch["inputs"]), batch["labels"])
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters(), fused=True)
+
+    rows: Any = mlp_task.random_rows(64_000)
+    loader = torch.utils.data.DataLoader(rows, 64, shuffle=True, collate_fn=lambda batch: batch)
+    trainer = Trainer(accelerator="cpu", max_steps=PEER_STEPS, gradient_clip_val=1.0, default_root_dir=out)
+    return seconds_of(lambda: trainer.fit(Model(), loader)) / PEER_STEPS
+
+
+def compare(title: str, contenders: dict[str, Callable[[str], float]], rounds: int, threads: int) -> None:
+    costs: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            torch.set_num_threads(threads)
+            quiet = io.StringIO()
+            with (
+                tempfile.TemporaryDirectory() as out,
+                contextlib.redirect_stdout(quiet),
+                contextlib.redirect_stderr(quiet),
+            ):
+                costs[name].append(1e6 * contender(out))
+    rows = [[name, spread(cost, 0), spread(ratios(cost, costs["bare loop"]), 3)] for name, cost in costs.items()]
+    print_table([title, "µs an update", "Against the bare loop"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "gpt"], default=["mlp", "gpt"])
+    args, threads = parser.parse_args(), torch.get_num_threads()
+    print_machine("transformers", "lightning")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if "mlp" in args.models:
+        peers = {"Hugging Face Trainer": hugging_face, "Lightning": lightning}
+        compare("MLP, one thread", {"bare loop": bare_mlp, "trueloop": trueloop_mlp, **peers}, args.rounds, 1)
+    if "gpt" in args.models:
+        compare("Default GPT, all cores", {"bare loop": bare_gpt, "trueloop": trueloop}, args.rounds, threads)
+
+
+if __name__ == "__main__":
+    main()

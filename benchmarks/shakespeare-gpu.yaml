@@ -1,0 +1,19 @@
+# Aimed at nanoGPT's GPU result, 1.4697, with its model size and context. Neither run on a GPU nor tuned.
+val_fraction: 0.1
+test_fraction: 0
+context: 256
+layers: 6
+width: 384
+heads: 6
+dropout: 0.2
+batch_size: 32
+steps: 1000
+optimizer: muon
+muon_lr: 0.015
+lr: 0.005
+weight_decay: 0.2
+schedule: wsd
+decay_share: 0.7
+mixed_precision: bf16
+cuda_graphs: true
+probe_rows: 0

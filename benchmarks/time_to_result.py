@@ -1,0 +1,48 @@
+"""Whole commands, in turn: shakespeare-fast.yaml, and the CPU recipe of nanoGPT's README."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import nanogpt_peer
+from measuring import BENCHMARKS, TRAIN, launcher, print_machine, print_table, ratios, spread, summary, timed
+
+
+def from_scratch(config: str, data: Path, out: Path, *flags: object) -> tuple[float, float]:
+    """Seconds and validation loss of a launch with a new run folder and an empty cache."""
+    command = [*launcher(), TRAIN, "--config", BENCHMARKS / config, "--data", data, "--out", out, *flags]
+    seconds, _ = timed(command, env=os.environ | {"XDG_CACHE_HOME": str(out / "cache")})
+    return seconds, summary(out)["val/loss"]
+
+
+def print_race(results: dict[str, list[tuple[float, float]]]) -> None:
+    seconds = {name: [one[0] for one in runs] for name, runs in results.items()}
+    rows = [[name, spread(seconds[name], 1), spread([one[1] for one in runs], 3)] for name, runs in results.items()]
+    print_table(["", "Seconds", "Validation loss"], rows)
+    if "nanoGPT" in seconds:
+        print(f"trueloop is {spread(ratios(seconds['nanoGPT'], seconds['trueloop']))} times sooner")
+    else:
+        print("nanoGPT was not run; name its checkout with NANOGPT=PATH")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="tinyshakespeare.txt")
+    parser.add_argument("--nanogpt", type=Path, help="a checkout of nanoGPT")
+    parser.add_argument("--rounds", type=int, default=3, help="each has another seed")
+    args = parser.parse_args()
+    print_machine()
+    results: dict[str, list[tuple[float, float]]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        peer = args.nanogpt and nanogpt_peer.prepare(args.nanogpt, args.data, Path(scratch))
+        for seed in range(args.rounds):
+            ours = from_scratch("shakespeare-fast.yaml", args.data, Path(scratch, str(seed)), "--seed", seed)
+            results.setdefault("trueloop", []).append(ours)
+            if peer:
+                results.setdefault("nanoGPT", []).append(nanogpt_peer.train_shakespeare(peer, nanogpt_peer.CPU_RECIPE))
+    print_race(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+"""`trueloop [flags]` runs train.py; `trueloop init DIR [--task NAME]` starts a project."""
+
+import runpy
+import sys
+
+from trueloop.project import TEMPLATE, init_command
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["init"]:
+        init_command(sys.argv[2:])
+        return
+    sys.path.insert(0, str(TEMPLATE))  # for this run only, as when train.py is started as a script
+    runpy.run_path(str(TEMPLATE / "train.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
