@@ -29,7 +29,7 @@ import time
 import traceback
 import warnings
 import zlib
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -49,14 +49,11 @@ import psutil
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import torch.distributed.nn  # imported later, it would keep the process group alive at exit
 import torch.nn.functional as F
 import yaml
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.data import IterableDataset, default_collate
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -279,11 +276,13 @@ def predict(model: nn.Module, cfg: Any, meta: dict) -> None:
 # ---- Settings ----
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-POSITIVE = (
-    "steps|epochs|.*batch_size|lr|muon_lr|gamma|decay_share|threads|(log|preview)_every|keep|(max|timeout)_minutes"
+POSITIVE = r"steps|epochs|.*batch_size|(muon_)?lr|gamma|decay_share|threads|(log|preview)_every|keep|(max|timeout)_.*"
+BELOW_ONE = r"(val|test)_fraction|momentum|beta2|ema_decay|gamma"
+AFTER = {"evaluate", "predict"}  # flags that use a trained run
+FOREIGN = (  # what the launcher can be asked for, and this script does not do
+    r"(deepspeed|megatron_lm|parallelism_config|offload_params|checkpointing|forward_prefetch)=true|ignored_modules"
+    r"|wrap_policy=(size|no)|(strategy|after_forward)=(no_shard|hybrid|[345])|strategy=(shard_grad|2)"
 )
-BELOW_ONE = "(val|test)_fraction|momentum|beta2|ema_decay|gamma"
-AFTER = {"evaluate", "predict"}
 
 
 def require(condition: Any, message: str) -> None:
@@ -360,8 +359,8 @@ def read_launcher() -> dict[str, list[str]]:
     asked = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith(("ACCEL", "FSDP")))
     command = psutil.Process(os.getppid() or None).cmdline()
     asked = " ".join([asked, *command] if "launch" in command[:5] else [asked]).lower().replace("-", "_")
-    alien = re.search(r"(deepspeed|megatron_lm|parallelism_config|offload_params|activation_checkpointing)=true", asked)
-    require(not alien, f"the launcher's {alien and alien[1]} is not supported; drop it")
+    if foreign := re.search(FOREIGN, asked):
+        raise ValueError(f"the launcher's {foreign[0]} is not supported; drop it")
     accumulating = re.search(r"gradient_accumulation_steps[ =](?!1\b)", asked)
     require(not accumulating, "drop the launcher's gradient_accumulation_steps; --micro-batch-size does its job")
     alone = "WORLD_SIZE" not in os.environ and re.search(r"__num_processes[ =](?!1\b)", asked)
@@ -388,14 +387,10 @@ def read_settings(argv: list[str]) -> "Run":
     saved = read_config(Path(given["out"]))["shaping"] if "out" in given and words.keys() & AFTER else {}
     files = load_requested_files((saved | given).get("task"), given)
     classes = [Config, *(file.Options for file in files.values() if hasattr(file, "Options"))]
-    if words.keys() & {"h", "help"}:
-        source = "".join(inspect.getsource(base) for cls in classes for base in cls.__mro__[-2::-1])
-        fields = re.findall(r"^    (\w+): (.*?)(?:  # (.*))?$", source, re.MULTILINE)
-        print(__doc__, *(f"{flag(name)} {kind}\n        {text}" for name, kind, text in fields), sep="\n")
-        print("The task changes these defaults:", getattr(files["task"], "DEFAULTS", {}))
-        sys.exit()
-    kinds = {name: kind for cls in classes for name, kind in get_type_hints(cls).items()}
     defaults = {name: value for file in files.values() for name, value in getattr(file, "DEFAULTS", {}).items()}
+    if words.keys() & {"h", "help"}:
+        exit_with_help(classes, defaults)
+    kinds = {name: kind for cls in classes for name, kind in get_type_hints(cls).items()}
     for name in (defaults | words).keys() - kinds.keys():
         raise ValueError(f"unknown setting {flag(name)}; is it {flag(*difflib.get_close_matches(name, kinds, 1, 0))}?")
     given = {name: convert(name, words[name], kinds[name]) for name in words}
@@ -403,13 +398,27 @@ def read_settings(argv: list[str]) -> "Run":
     settings |= overlay(overlay(defaults, saved), given)
     cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, given=set(given))
     check_settings(cfg, files["task"], given)
-    free = set(list(settings)[list(settings).index("out") : len(get_type_hints(Config))])
-    free = free.union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
-    free -= {"eval_every", "probe_rows"} if cfg.patience or cfg.schedule == "plateau" else set()
-    shaping = {name: settings[name] for name in sorted(settings.keys() - free)}
+    shaping = shaping_settings(settings, files)
     name = digest({name: value for name, value in shaping.items() if value is not None})[:8]
     cfg.out = cfg.out or f"runs/{Path(cfg.task or 'train').stem}-{name}"
     return Run(cfg, files, settings, shaping)
+
+
+def exit_with_help(classes: list[type], defaults: dict) -> None:
+    source = "".join(inspect.getsource(base) for cls in classes for base in cls.__mro__[-2::-1])
+    fields = re.findall(r"^    (\w+): (.*?)(?:  # (.*))?$", source, re.MULTILINE)
+    print(__doc__, *(f"{flag(name)} {kind}\n        {text}" for name, kind, text in fields), sep="\n")
+    print("\nThe task changes these defaults:", defaults)
+    sys.exit()
+
+
+def shaping_settings(settings: dict, files: dict[str, Any]) -> dict:
+    """Those that shape the result, and so name the run and must stay as they are."""
+    names = list(get_type_hints(Config))
+    free = set(names[names.index("out") :]).union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
+    if settings["patience"] or settings["schedule"] == "plateau":
+        free -= {"eval_every", "probe_rows"}
+    return {name: settings[name] for name in sorted(settings.keys() - free)}
 
 
 def load_requested_files(task: str | None, given: dict) -> dict[str, Any]:
@@ -440,8 +449,9 @@ def check_settings(cfg: Any, task: Any, given: dict) -> None:
         require(hasattr(task, name), f"the task has no function {name}; add it")
     for name in get_type_hints(Config):
         if isinstance(number := getattr(cfg, name), int | float):
-            low, high = "(" if re.fullmatch(POSITIVE, name) else "[", 1 if re.fullmatch(BELOW_ONE, name) else math.inf
-            require(0 <= number < high and (number or low == "["), f"{flag(name)} {number} is outside {low}0, {high})")
+            require(0 <= number < math.inf, f"{flag(name)} must be 0 or more, not {number}")
+            require(number > 0 or not re.fullmatch(POSITIVE, name), f"{flag(name)} must be above 0")
+            require(number < 1 or not re.fullmatch(BELOW_ONE, name), f"{flag(name)} must be below 1")
     require(cfg.val_fraction + cfg.test_fraction < 1, "--val-fraction and --test-fraction leave no rows to train on")
     require(not cfg.strategy or cfg.parallel == "ddp", f"--strategy cannot be combined with --parallel {cfg.parallel}")
     needs = {  # a setting that would have no effect is refused
@@ -486,7 +496,7 @@ class Progress:
 
 
 class Run(SimpleNamespace):
-    """What the functions below share. Each `prepare_*` adds its part: splits, model, optimizer and so on."""
+    """What the functions below share. The `prepare_*` functions add the data, the model and the optimizer."""
 
     def __init__(self, cfg: Any, files: dict[str, Any], settings: dict, shaping: dict) -> None:
         self.cfg, self.out, self.settings, self.shaping = cfg, Path(cfg.out), settings, shaping
@@ -496,7 +506,7 @@ class Run(SimpleNamespace):
         self.sum_over_rows, self.enter_phase = sum_over_rows, enter_phase
         self.progress, self.cleanup, self.signalled = Progress(), ExitStack(), False
         self.writer, self.saving = ThreadPoolExecutor(1), None  # of checkpoints, in the background
-        self.snapshot: dict[str, Any] = {}
+        self.snapshot: dict[str, Any] = {}  # what the writer writes
         self.trackers: list[Any] = []
         self.phase, self.seconds = "data", Counter[str]()
         self.started = self.now = self.saved_at = time.monotonic()
@@ -539,8 +549,13 @@ def start_processes(run: Run) -> None:
     log.setLevel(logging.DEBUG)
 
 
-def end_processes(run: Run) -> None:
-    """Drop all that holds a process group first, or gloo's threads can abort or hang the exit."""
+@contextmanager
+def processes(run: Run) -> Iterator[None]:
+    """At the end, all that holds a process group must go first, or gloo's threads can abort or hang the exit."""
+    start_processes(run)
+    with run.cleanup, run.writer:
+        yield
+        gather(run)
     accelerator = run.accelerator
     getattr(run.mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh for good
     vars(run).clear()
@@ -567,17 +582,18 @@ def reseed(device: torch.device, *place: Any) -> None:
     (torch.default_generator.manual_seed if device == CPU else torch.manual_seed)(seed)
 
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def local(tensor: Any) -> Tensor:
+    """This process's shard under FSDP, and otherwise the tensor itself."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "to_local") else tensor
 
 
-def sharded_like(target: Tensor, tensor: Tensor) -> Tensor:
-    if isinstance(target, DTensor) and not isinstance(tensor, DTensor):
-        return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+def sharded_like(target: Any, tensor: Tensor) -> Tensor:
+    if hasattr(target, "to_local") and not hasattr(tensor, "to_local"):
+        return dist.tensor.distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
     return tensor
 
 
@@ -637,8 +653,9 @@ def prepare_data(run: Run) -> None:
     reseed(run.device, cfg.seed, "load")
     for my_turn in (cfg.rank == 0, cfg.rank > 0):  # the main process goes first, so that caches are made once
         if my_turn:
-            run.splits, meta = run.task.load_data(cfg)
+            splits, meta = run.task.load_data(cfg)
         gather(run)
+    run.splits = {name: split for name, split in splits.items() if split is not None}
     require({"train"} <= run.splits.keys() <= {"train", "val", "test"}, "load_data's splits are train, val and test")
     run.meta = cfg.meta or json.loads(json.dumps(meta))
     run.micro_rows = cfg.micro_batch_size if isinstance(cfg.micro_batch_size, int) else cfg.batch_size
@@ -684,8 +701,8 @@ def fetch_rows(run: Run, split: Any, rows: list[int]) -> Any:
 
 def to_device(run: Run, batch: Any) -> Any:
     if run.device.type == "cuda":  # from pinned memory, the copy does not wait for the GPU
-        return recursively_apply(lambda tensor: tensor.pin_memory().to(run.device, non_blocking=True), batch)
-    return batch if run.device == CPU else accelerate.utils.send_to_device(batch, run.device)
+        batch = recursively_apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+    return batch if run.device == CPU else send_to_device(batch, run.device, non_blocking=run.device.type == "cuda")
 
 
 # ---- Model, optimizer and learning rate ----
@@ -699,26 +716,33 @@ class Caller(nn.ModuleDict):
 
 
 def prepare_model(run: Run) -> None:
+    """From here on, run.prepared(run.compute, batch) is the task's run_batch under DDP or FSDP, and autocast."""
     cfg, model, run_batch = run.cfg, run.model, run.task.run_batch
     run.caller, run.sharded = Caller({"model": model}), cfg.parallel == "fsdp" and cfg.processes > 1
-    if run.sharded:  # by torch, since Accelerate's plugin silently shards nothing on a CPU
-        mesh = run.mesh = dist.device_mesh.init_device_mesh(run.device.type, (cfg.processes,))
-        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
-        for block in [block for stack in reversed(stacks) for block in stack]:
-            if {uses[p] for p in block.parameters()} == {1} and type(block).forward is not nn.Module.forward:
-                fully_shard(block, mesh=mesh)  # tied weights stay with the whole model instead
-        fully_shard(run.caller, mesh=mesh)
-    else:
-        model.to(run.device)
+    shard(run) if run.sharded else model.to(run.device)
     no_ddp = run.sharded or cfg.processes == 1 or bool(cfg.strategy)
     run.prepared = run.accelerator.prepare_model(run.caller, device_placement=False, evaluation_mode=no_ddp)
     run.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    require(run.parameters, "the model has no trainable parameters")
     run.buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
-    run.batch_norms = [module for module in model.train().modules() if "BatchNorm" in type(module).__name__]
-    run.batch_norms = [module for module in run.batch_norms if module.training]  # a model may keep some frozen
+    run.batch_norms = [m for m in model.train().modules() if "BatchNorm" in type(m).__name__ and m.training]
     run.compute = lambda model, batch: checked(run_batch(model, batch, cfg), model)
     run.compute = torch.compile(run.compute) if cfg.compile else run.compute
+
+
+def shard(run: Run) -> None:
+    """FSDP by torch, since Accelerate's plugin silently shards nothing on a CPU. Blocks are whole only as they run."""
+    from torch.distributed.fsdp import fully_shard  # like the checkpoint package, too slow to import for every run
+
+    run.mesh, modules = dist.device_mesh.init_device_mesh(run.device.type, (run.cfg.processes,)), [*run.model.modules()]
+    blocks = [m for m in modules if type(m).__name__ in os.getenv("FSDP_TRANSFORMER_CLS_TO_WRAP", "").split(",")]
+    blocks = blocks or [block for m in modules if isinstance(m, nn.ModuleList | nn.Sequential) for block in m]
+    uses = Counter(parameter for _, parameter in run.model.named_parameters(remove_duplicate=False))
+    reshard = os.getenv("FSDP_RESHARD_AFTER_FORWARD", "true") in ("true", "full_shard")
+    for block in reversed(blocks):  # inner ones first; tied weights stay with the whole model
+        if {uses[p] for p in block.parameters()} == {1} and type(block).forward is not nn.Module.forward:
+            fully_shard(block, mesh=run.mesh, reshard_after_forward=reshard)
+    fully_shard(run.caller, mesh=run.mesh)
 
 
 def checked(pairs: Any, model: nn.Module) -> Totals:
@@ -731,24 +755,42 @@ def checked(pairs: Any, model: nn.Module) -> Totals:
     return pairs
 
 
-class Muon(torch.optim.AdamW):
-    """Orthogonalized momentum for the groups marked "muon" (Jordan et al., 2024), AdamW for the rest."""
+class AdamWMuon:
+    """Muon (Jordan et al., 2024) for the groups marked "muon", and torch's fused AdamW kernel for the rest.
+    It is no torch.optim.Optimizer, whose wrappers cost a second to import and a third of a small update."""
+
+    def __init__(self, param_groups: list[dict]) -> None:
+        self.param_groups, self.state = param_groups, defaultdict[Tensor, dict](dict)
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in [group for group in self.param_groups if "muon" in group]:
-            by_shape, beta = defaultdict(dict), group["betas"][0]
-            for weight in [weight for weight in group["params"] if weight.grad is not None]:
-                state = self.state[weight] = self.state[weight] or {"momentum": torch.zeros_like(weight)}
-                nesterov = weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - beta), beta)
-                by_shape[weight.shape][weight], weight.grad = whole(nesterov).flatten(1), None  # hidden from AdamW
-            for updates in by_shape.values():
-                stack = orthogonalize(torch.stack(list(updates.values())).to(group["muon"])).float()
-                rate = group["lr"] * max(1, stack.size(1) / stack.size(2)) ** 0.5
-                for weight, update in zip(updates, stack, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(sharded_like(weight, update.reshape(weight.shape)), alpha=rate)
-        super().step()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                (self.muon if "muon" in group else self.adamw)(weights, group)
+
+    def adamw(self, weights: list, group: dict) -> None:
+        for weight in [weight for weight in weights if not self.state[weight]]:
+            self.state[weight] = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+            self.state[weight]["step"] = torch.zeros((), device=weight.device)
+        rows = [map(local, (w, w.grad, self.state[w]["exp_avg"], self.state[w]["exp_avg_sq"])) for w in weights]
+        steps = [self.state[weight]["step"] for weight in weights]
+        torch._foreach_add_(steps, 1)
+        options = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")}
+        torch._fused_adamw_(*zip(*rows, strict=True), [], steps, **options, eps=1e-8, amsgrad=False, maximize=False)
+
+    def muon(self, weights: list, group: dict) -> None:
+        by_shape: dict[Any, dict] = defaultdict(dict)  # equal shapes are orthogonalized in one batch
+        for weight in weights:
+            self.state[weight] = self.state[weight] or {"momentum": torch.zeros_like(weight)}
+            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["beta1"])
+            nesterov = weight.grad.lerp_(momentum, group["beta1"])
+            by_shape[weight.shape][weight] = whole(nesterov).flatten(1)
+        for updates in by_shape.values():
+            stack = orthogonalize(torch.stack(list(updates.values())).to(group["muon"])).float()
+            rate = group["lr"] * max(1, stack.size(1) / stack.size(2)) ** 0.5
+            for weight, update in zip(updates, stack, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(sharded_like(weight, update.reshape(weight.shape)), alpha=rate)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -762,19 +804,19 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
-def default_optimizer(model: nn.Module, cfg: Any) -> torch.optim.Optimizer:
+def default_optimizer(model: nn.Module, cfg: Any) -> Any:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
     ends = {layer.weight for layer in layers if layer is layers[-1] or isinstance(layer, nn.Embedding)}
-    muon = {"muon": torch.bfloat16 if cfg.mixed_precision == "bf16" else torch.float32, "lr": cfg.muon_lr}
-    groups: list[dict] = [{"params": [], "weight_decay": 0.0}, {"params": []}, {"params": [], **muon}]
-    for parameter in [parameter for parameter in model.parameters() if parameter.requires_grad]:
-        hidden = cfg.optimizer == "muon" and parameter not in ends and min(parameter.shape[:2], default=1) > 1
-        groups[0 if parameter.ndim < 2 else 2 if hidden else 1]["params"].append(parameter)
-    groups = [group for group in groups if group["params"]]
-    if cfg.optimizer == "sgd":
-        return torch.optim.SGD(groups, cfg.lr, cfg.momentum, weight_decay=cfg.weight_decay)
-    adam = Muon if cfg.optimizer == "muon" else torch.optim.AdamW
-    return adam(groups, cfg.lr, (cfg.momentum, cfg.beta2), weight_decay=cfg.weight_decay, fused=True)
+    hidden = {p for p in trained if cfg.optimizer == "muon" and p.ndim > 1 and min(p.shape[:2]) > 1} - ends
+    common = {"lr": cfg.lr, "weight_decay": cfg.weight_decay, "beta1": cfg.momentum, "beta2": cfg.beta2}
+    muon = {"lr": cfg.muon_lr, "muon": torch.bfloat16 if cfg.mixed_precision == "bf16" else torch.float32}
+    groups = [
+        common | {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        common | {"params": [p for p in trained if p.ndim > 1 and p not in hidden]},
+        common | {"params": [p for p in trained if p in hidden], **muon},
+    ]
+    return torch.optim.SGD(groups, momentum=cfg.momentum) if cfg.optimizer == "sgd" else AdamWMuon(groups)
 
 
 def prepare_optimizer(run: Run) -> None:
@@ -858,16 +900,15 @@ def train_step(run: Run, passes: Passes) -> Totals:
     buffers_before = {name: run.model.get_buffer(name).clone() for name in run.buffers}
     parts = run.accumulate(run, passes)
     gradients = [local(parameter.grad) for parameter in run.parameters if parameter.grad is not None]
-    norms = torch.stack(torch._foreach_norm(gradients))
-    totals = to_host(run, *parts, {"_square": (norms.dot(norms), 1)}) | requests(run)
-    if run.group and not cfg.strategy:
-        totals = add_up(*gather(run, totals))
-    (loss, count), (square, processes) = totals.get("loss", (0, 0)), totals.pop("_square")
-    scale = processes / (count or 1) / progress.loss_scale  # DDP and FSDP have averaged over the processes
-    norm = scale * math.sqrt(square if run.sharded else square / processes)
+    totals, summed_norm = pool(run, parts, gradients)
+    loss, count = totals.get("loss", (0, 0))
+    averaged_over = 1 if run.strategy else cfg.processes  # DDP and FSDP take the mean of the processes' sums
+    to_mean = averaged_over / (count or 1) / progress.loss_scale
+    norm = to_mean * summed_norm
     skipped = not math.isfinite(loss + norm)
     if count and not skipped:
-        torch._foreach_mul_(gradients, scale * min(1, (cfg.clip_norm or math.inf) / (norm + 1e-6)))
+        clipping = min(1, (cfg.clip_norm or math.inf) / (norm + 1e-6))
+        torch._foreach_mul_(gradients, to_mean * clipping)
         apply_update(run)
         totals["grad_norm"] = norm, 1
     else:
@@ -880,6 +921,19 @@ def train_step(run: Run, passes: Passes) -> Totals:
     progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
     require(progress.skipped_in_a_row < 20, "20 updates in a row were not finite; check the data, or lower --lr")
     return totals | {"_count": (count, 0), "_skipped": (int(skipped), 0)}
+
+
+def pool(run: Run, parts: list[Totals], gradients: list[Tensor]) -> tuple[Totals, float]:
+    """The totals and wishes of all processes, and the norm of the gradient. All then decide alike."""
+    norms = torch.stack(torch._foreach_norm(gradients))
+    totals = to_host(run, *parts, {"_square": (norms.dot(norms), 0)}) | wishes(run)
+    square, _ = totals.pop("_square")
+    if run.group and not run.strategy:
+        used = tuple(parameter.grad is None for parameter in run.parameters)
+        everyone, squares, uses = zip(*gather(run, (totals, square, used)), strict=True)
+        require(len(set(uses)) == 1, "under FSDP, all processes must use the same weights; use --parallel zero")
+        totals, square = add_up(*everyone), sum(squares) if run.sharded else squares[0]
+    return totals, math.sqrt(square)
 
 
 def apply_update(run: Run) -> None:
@@ -956,8 +1010,8 @@ def probe(run: Run) -> None:
         with inference(run, weights):
             new_scores, totals = evaluate(run, name, prefix, cfg.probe_rows)
             scores |= new_scores | (make_previews(run, name, totals) if prefix == "val" and with_previews else {})
-    if "val" in run.splits and is_new_best(run, scores):
-        save_weights(run, "best", sets)
+    if "val" in run.splits:
+        keep_if_best(run, monitored_score(cfg, scores), sets)
     record(run, scores)
     log.info(f"step {run.progress.step}/{run.total_steps}  {format_scores(scores)}")
 
@@ -968,19 +1022,28 @@ def make_previews(run: Run, name: str, totals: Totals) -> dict[str, Any]:
     return run.caller(getattr(run.task, "preview", lambda *_: {}), batch, totals, run.cfg, run.meta)
 
 
-def is_new_best(run: Run, scores: dict[str, float]) -> bool:
-    cfg, progress = run.cfg, run.progress
+def monitored_score(cfg: Any, scores: dict[str, float]) -> float:
+    """With the sign that makes lower better."""
     choices = [name for name in scores if name.startswith(("val/", "val_ema/"))]
     require(cfg.monitor in choices, f"--monitor must be a validation score: {', '.join(choices)}")
-    lower = re.search("loss|err|mse|mae|perplexity", cfg.monitor) and "min"
-    mode = cfg.monitor_mode or lower or (re.search("acc|f1|top|match|auc|r2|score", cfg.monitor) and "max")
+    names = {"min": "loss|err|mse|mae|perplexity", "max": "acc|f1|top|match|auc|r2|score"}
+    mode = cfg.monitor_mode or next((mode for mode in names if re.search(names[mode], cfg.monitor)), None)
     require(mode, f"say whether a lower or a higher {cfg.monitor} is better, with --monitor-mode min or max")
-    value = scores[cfg.monitor] if mode == "min" else -scores[cfg.monitor]
-    if cfg.schedule == "plateau":
-        run.files["schedules"].observe(run, value)
-    progress.probes_since_best = 0 if value < progress.best_score else progress.probes_since_best + 1
-    progress.best_score = min(progress.best_score, value)  # a NaN is never less
-    return progress.probes_since_best == 0
+    return scores[cfg.monitor] if mode == "min" else -scores[cfg.monitor]
+
+
+def keep_if_best(run: Run, score: float, sets: dict[str, Any]) -> None:
+    progress, note = run.progress, run.out / "best" / "probe.json"
+    if run.cfg.schedule == "plateau":
+        run.files["schedules"].observe(run, score)
+    progress.probes_since_best += 1
+    if score < progress.best_score:  # never true of a NaN
+        progress.best_score, progress.probes_since_best = score, 0
+        # After a kill, best/ may hold better weights from beyond the checkpoint.
+        if gather(run, not note.exists() or score <= json.loads(note.read_text())["score"])[0]:
+            save_weights(run, "best", sets)
+            if run.cfg.rank == 0:
+                write_json(note, {"step": progress.step, "score": score})
 
 
 def score_best(run: Run) -> tuple[dict[str, float], dict[str, Any]]:
@@ -1095,14 +1158,13 @@ def training_state(run: Run) -> dict[str, Any]:
 def save_checkpoint(run: Run) -> None:
     """Copy the state, and write the copy in the background while training goes on."""
     finish_saving(run)
-    if run.cfg.rank == 0:
-        os.fsync(run.history)
-        run.progress.history_bytes = os.fstat(run.history.fileno()).st_size
-        for tracker in run.trackers:
-            tracker.flush()
+    for tracker in run.trackers:
+        tracker.flush()
+    run.progress.history_bytes = gather(run, run.cfg.rank == 0 and (run.out / "history.csv").stat().st_size)[0]
     state = run.strategy.checkpoint_state() if run.strategy else training_state(run)
     folder = run.out / "checkpoints" / f"step-{run.progress.step:08d}"
-    size = sum(value.numel() * value.element_size() for value in state.values() if isinstance(value, Tensor))
+    sizes = {key: value.numel() * value.element_size() for key, value in state.items() if isinstance(value, Tensor)}
+    size = sum(ChainMap(*gather(run, sizes)).values())
     require(size < shutil.disk_usage(run.out).free, f"no space for {folder}: free {size >> 20} MB, and run this again")
     for key, value in state.items():
         if isinstance(value, Tensor) and key in run.snapshot and run.snapshot[key].shape == value.shape:
@@ -1120,19 +1182,23 @@ def finish_saving(run: Run) -> None:
 
 def write_checkpoint(run: Run, folder: Path) -> None:
     """Each process writes its shards into a draft, which is then renamed: whole or not at all."""
+    import torch.distributed.checkpoint as dcp
+
     draft, planner = folder.with_name(f".{folder.name}.draft"), dcp.DefaultSavePlanner(flatten_state_dict=False)
     try:
-        dcp.save(run.snapshot, checkpoint_id=draft, planner=planner, process_group=run.writer_group)
+        files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)  # copying ahead would touch the first GPU
+        dcp.save(run.snapshot, storage_writer=files, planner=planner, process_group=run.writer_group)
     except dcp.CheckpointException as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise OSError(f"cannot write {folder}; is the disk full? {next(iter(error.failures.values()))[0]}") from error
     if run.cfg.rank == 0:
+        os.fsync(run.history)
+        if int(folder.name.removeprefix("step-")) in (run.cfg.keep_steps or []):
+            (draft / "KEEP").touch()
         shutil.rmtree(folder, ignore_errors=True)  # a damaged one, which the resume passed over
         draft.rename(folder)
-        older = [path for path in list_checkpoints(run) if path < folder]
-        for path in [path for path in older if int(path.name[5:]) not in (run.cfg.keep_steps or [])][
-            run.cfg.keep - 1 :
-        ]:
+        expendable = [path for path in list_checkpoints(run) if path < folder and not (path / "KEEP").exists()]
+        for path in expendable[run.cfg.keep - 1 :]:
             shutil.rmtree(path)
 
 
@@ -1142,6 +1208,8 @@ def list_checkpoints(run: Run) -> list[Path]:
 
 def load_checkpoint(run: Run, folder: Path, prefix: str = "") -> None:
     """Each process reads its own shards, whichever layout wrote them."""
+    import torch.distributed.checkpoint as dcp
+
     state, slots = {prefix + key: value for key, value in training_state(run).items()}, {}
     stepped = {parameter for group in run.optimizer.param_groups for parameter in group["params"]}
     for key, entry in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items():
@@ -1162,14 +1230,17 @@ def load_checkpoint(run: Run, folder: Path, prefix: str = "") -> None:
 def resume(run: Run) -> None:
     """Go on from the newest checkpoint that every process can read."""
     for folder in list_checkpoints(run):
-        loaded = False
-        with suppress(dcp.CheckpointException, OSError, EOFError, pickle.UnpicklingError):
+        from torch.distributed.checkpoint import CheckpointException
+
+        try:
             run.strategy.load_checkpoint(folder) if run.strategy else load_checkpoint(run, folder)
-            loaded = True
-        if all(gather(run, loaded)):
+            fault = None
+        except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
+            fault = f"{type(error).__name__} {error}".strip().splitlines()[-1]
+        if not (faults := [fault for fault in gather(run, fault) if fault]):
             return log.info(f"resuming from {folder}")
         run.optimizer.state.clear()
-        log.info(f"{folder} is damaged; falling back to the one before it")
+        log.info(f"{folder} is damaged; falling back to the one before it ({faults[0]})")
     require(not list_checkpoints(run), f"all checkpoints in {run.out} are damaged; --init-from it, to a new --out")
 
 
@@ -1202,9 +1273,9 @@ def read_config(out: Path) -> dict[str, Any]:
 
 
 def printed(run: Run, split: Any) -> str:
-    """The first and the last row, to the few digits on which any two machines agree, and without addresses."""
+    """The first and the last row, to the few digits on which all machines agree, without addresses or devices."""
     reseed(run.device, "printed")
-    return re.sub(r"0x\w+", "", str(fetch_rows(run, split, [0, len(split) - 1]))) if len(split) else ""
+    return re.sub(r"0x\w+|, device='\S+'", "", str(fetch_rows(run, split, [0, len(split) - 1]))) if len(split) else ""
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -1256,7 +1327,7 @@ def plan_run(run: Run) -> None:
     require(probed or not watching, "--monitor, --patience and plateau need validation rows and --eval-every above 0")
 
 
-def requests(run: Run) -> Totals:
+def wishes(run: Run) -> Totals:
     """Whether this process wants to stop or to save. It rides on the update's totals, so all act at the same step."""
     cfg = run.cfg
     if run.saving and run.saving.done():
@@ -1267,14 +1338,19 @@ def requests(run: Run) -> Totals:
     return {"_save": (1, 0)} if 0 < 60 * cfg.checkpoint_minutes < run.now - run.saved_at else {}
 
 
+def catch_signals(run: Run) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous = signal.signal(number, lambda *_: setattr(run, "signalled", True))
+        run.cleanup.callback(signal.signal, number, previous)
+
+
 def outcome(run: Run, asked_to_stop: Any) -> str | None:
-    if run.progress.step >= run.total_steps:
+    cfg, progress = run.cfg, run.progress
+    if progress.step >= run.total_steps:
         return "finished"
-    if 0 < run.cfg.patience <= run.progress.probes_since_best:
+    if 0 < cfg.patience <= progress.probes_since_best:
         return "early-stopped"
-    return (
-        "stopped" if asked_to_stop or (run.cfg.stop_at is not None and run.progress.step >= run.cfg.stop_at) else None
-    )
+    return "stopped" if asked_to_stop or (cfg.stop_at is not None and progress.step >= cfg.stop_at) else None
 
 
 def train(run: Run, bar: tqdm) -> str:
@@ -1371,55 +1447,53 @@ def use_saved_run(run: Run) -> dict[str, Any]:
     return scores
 
 
-def train_new_or_resumed(run: Run) -> dict[str, Any]:
-    cfg = run.cfg
-    claim_folder(run)
-    prepare_data(run)
-    plan_run(run)
-    reseed(run.device, cfg.seed, "model")
-    run.model = run.task.build_model(cfg, run.meta)
-    config = describe_run(run)
-    if summary := earlier_result(run, config):
-        log.info("this run is already over; a new --out trains it again")
-        return summary
-    if cfg.init_from and not list_checkpoints(run):
-        run.files["init_from"].load(run.model, Path(cfg.init_from))
+def start_training(run: Run, config: dict[str, Any]) -> None:
+    """Bring the model, the optimizer and the history to where the run stands."""
+    if run.cfg.init_from and not list_checkpoints(run):
+        run.files["init_from"].load(run.model, Path(run.cfg.init_from))
     prepare_model(run)
     prepare_optimizer(run)
     for name, file in run.files.items():
         if name != "task" and hasattr(file, "attach"):
             file.attach(run)
     resume(run)
-    if cfg.rank == 0:
+    catch_signals(run)
+    if run.cfg.rank == 0:
         open_folder(run, config)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        run.cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: setattr(run, "signalled", True)))
-    log.info(f"training on {cfg.processes} x {run.device.type} into {run.out}")
-    with tqdm(total=run.total_steps, initial=run.progress.step, disable=cfg.rank > 0 or None) as bar:
-        status = train(run, bar)
-    return conclude(run, status)
+    log.info(f"training on {run.cfg.processes} x {run.device.type} into {run.out}")
 
 
 def main(argv: list[str]) -> dict[str, Any]:
     """A whole run. Returns its summary, or under --evaluate its scores."""
     run = read_settings(argv)
-    start_processes(run)
-    with run.cleanup, run.writer:
-        if run.cfg.evaluate or run.cfg.predict is not None:
-            result = use_saved_run(run)
+    cfg = run.cfg
+    with processes(run):
+        if cfg.evaluate or cfg.predict is not None:
+            return use_saved_run(run)
+        claim_folder(run)
+        prepare_data(run)
+        plan_run(run)
+        reseed(run.device, cfg.seed, "model")
+        run.model = run.task.build_model(cfg, run.meta)
+        config = describe_run(run)
+        if summary := earlier_result(run, config):
+            log.info("this run is already over; a new --out trains it again")
         else:
-            result = train_new_or_resumed(run)
-            log.info(f"{result['status']} at step {result['step']}  {format_scores(result)}")
-            log.info(f"files are in {run.out}" + "; the same command continues" * (result["status"] == "stopped"))
-        gather(run)
-    end_processes(run)
-    return result
+            start_training(run, config)
+            with tqdm(total=run.total_steps, initial=run.progress.step, disable=cfg.rank > 0 or None) as bar:
+                status = train(run, bar)
+            summary = conclude(run, status)
+        log.info(f"{summary['status']} at step {summary['step']}  {format_scores(summary)}")
+        log.info("the same command continues it" if summary["status"] == "stopped" else f"the files are in {run.out}")
+        return summary
 
 
 def command_line() -> None:
     """Run `main`, and turn a refusal into one `error:` line."""
     try:
         main(sys.argv[1:])
+    except KeyboardInterrupt:  # before training began, so there is nothing to save
+        os._exit(130)
     except Exception as error:
         rank, message = os.getenv("RANK", "0"), " ".join(str(error).split()) or repr(error)
         log.debug("the run failed", exc_info=True)  # to the log file

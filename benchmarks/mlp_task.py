@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ class Rows:
         return len(self.labels)
 
     def __getitems__(self, rows: list[int]) -> dict[str, Tensor]:
-        index = torch.tensor(rows)
+        index = torch.from_numpy(np.array(rows))
         return {"inputs": self.inputs[index], "labels": self.labels[index]}
 
 

@@ -4,10 +4,12 @@ One graph holds the forward and the backward pass. Its gradients come back throu
 accumulation and clipping work as ever. run_batch must not wait for the GPU or branch on its values.
 """
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
@@ -40,6 +42,10 @@ def record(work: Callable[[], Any], pool: Any) -> tuple[Callable[[], None], Any]
     return graph.replay, outputs
 
 
+def host_noise() -> tuple:
+    return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()
+
+
 class KnownGradients(torch.autograd.Function):
     """A loss whose gradients have been computed already."""
 
@@ -61,6 +67,7 @@ class Graphs:
     record: Callable[[Callable], tuple[Callable, Any]]
     batch_norms: list[nn.Module]
     graphs: dict[str, tuple] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # one set, into which every graph copies its own
 
     def __call__(self, model: nn.Module, batch: Any) -> Totals:
         leaves, structure = tree_flatten(batch)
@@ -85,7 +92,9 @@ class Graphs:
     def make_graph(self, model: nn.Module, batch: Any) -> tuple:
         batch = tree_map_only(Tensor, Tensor.clone, batch)
         buffers = [buffer.clone() for buffer in model.buffers()]
+        noise = host_noise()
         replay, outputs = self.record(lambda: self.forward_backward(model, batch))
+        require(noise == host_noise(), "--cuda-graphs would freeze noise that run_batch draws on the CPU")
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)  # the warm-up moved BatchNorm's statistics
         if len(self.graphs) == MOST_GRAPHS - 1:
@@ -103,5 +112,9 @@ class Graphs:
         if model.training:
             with torch.autocast(device, enabled=False):
                 found = torch.autograd.grad(pairs["loss"][0], list(aliases.values()), allow_unused=True)
-            gradients = {name: gradient for name, gradient in zip(aliases, found, strict=True) if gradient is not None}
+            for name, gradient in zip(aliases, found, strict=True):
+                if gradient is not None:
+                    if name not in self.gradients:  # in the warm-up, and so outside the graphs' pool
+                        self.gradients[name] = torch.empty_like(gradient)
+                    gradients[name] = self.gradients[name].copy_(gradient)
         return tree_map_only(Tensor, Tensor.detach, pairs), gradients

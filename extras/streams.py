@@ -6,11 +6,15 @@ that. A resume reads again up to where the run stopped, which is exact even behi
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from train import CPU, Passes, Run, cut_into_passes, fetch_rows, gather, is_stream, log, printed, require, reseed
+from accelerate.utils import recursively_apply
+from torch import Tensor
+
+from train import CPU, Passes, Run, cut_into_passes, digest, fetch_rows, gather, is_stream, log, require, reseed
 
 MOST_HELD_OUT_ROWS = 1_000_000
 
@@ -40,7 +44,9 @@ def read_whole(run: Run, name: str, stream: Iterable) -> list:
 
 
 def differ_by_process(run: Run, rows: list) -> bool:
-    return len(set(gather(run, (len(rows), printed(run, rows))))) > 1
+    reseed(CPU, "compare")
+    values = recursively_apply(Tensor.tolist, collated(run, rows[:4])) if rows else None
+    return len(set(gather(run, digest(len(rows), re.sub(r"0x\w+", "", str(values)))))) > 1
 
 
 class Reader:

@@ -9,8 +9,8 @@ from helpers import ROOT, execute
 
 FAULTS = {
     "the loss is normalized by rows, not by targets": (
-        "processes / (count or 1)",
-        'processes / totals["_rows"][0]',
+        "averaged_over / (count or 1)",
+        'averaged_over / totals["_rows"][0]',
         "test_step.py::test_any_cut_gives_the_gradient_of_the_whole_batch",
     ),
     "the noise does not go on after a resume": (

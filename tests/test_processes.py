@@ -30,6 +30,7 @@ from helpers import (
     weights,
     words,
 )
+from torch.distributed.checkpoint import FileSystemReader
 
 import train
 
@@ -166,7 +167,7 @@ def test_the_fsdp_launch_file_writes_shards(tmp_path):
     assert (result.returncode, result.stderr, summary(tmp_path)["processes"]) == (0, "", 2)
     settings = json.loads((tmp_path / "config.json").read_text())["settings"]
     assert (settings["parallel"], settings["mixed_precision"]) == ("fsdp", "bf16")
-    metadata = train.dcp.FileSystemReader(tmp_path / "checkpoints/step-00000007").read_metadata()
+    metadata = FileSystemReader(tmp_path / "checkpoints/step-00000007").read_metadata()
     assert [list(chunk.sizes) for chunk in metadata.state_dict_metadata["model/last.weight"].chunks] == [[25, 10]] * 2
 
 

@@ -129,6 +129,14 @@ def test_a_truncated_checkpoint_is_passed_over(tmp_path, unbroken, capsys, patte
     assert_identical(tmp_path, unbroken)
 
 
+def test_a_start_from_before_the_best_weights_does_not_overwrite_them(tmp_path):
+    run(*toy(tmp_path, "--stop-at 6"))
+    best = weights(tmp_path, "best")
+    shutil.rmtree(tmp_path / "checkpoints")  # as after a kill before the first checkpoint
+    run(*toy(tmp_path, "--stop-at 3"))
+    assert_close(weights(tmp_path, "best"), best, 0)
+
+
 def test_with_every_checkpoint_damaged_nothing_is_overwritten(tmp_path):
     run(*toy(tmp_path, "--stop-at 4"))
     (tmp_path / "checkpoints/step-00000004/.metadata").unlink()
@@ -186,7 +194,8 @@ def test_keep_removes_old_checkpoints_and_nothing_else(tmp_path):
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    run(*toy(tmp_path, "--steps 12 --checkpoint-every 1 --keep 1 --keep-steps 3,9"))
+    run(*toy(tmp_path, "--steps 12 --checkpoint-every 1 --keep 1 --keep-steps 3,9 --stop-at 10"))
+    run(*toy(tmp_path, "--steps 12 --checkpoint-every 1 --keep 1"))
     assert checkpoints(tmp_path) == [1, 3, 9, 12]
     assert all(path.read_text() == "mine" for path in mine) and weights(tmp_path, "best")
 

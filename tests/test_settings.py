@@ -113,13 +113,17 @@ def test_run_batch_must_return_pairs_and_the_mended_task_may_use_the_folder(tmp_
     assert run(*toy(tmp_path))["status"] == "finished"
 
 
+REFUSED = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4", "FSDP_OFFLOAD_PARAMS": "true", "ACCELERATE_USE_DEEPSPEED": "true"}
+REFUSED |= {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
+
+
 def test_the_launchers_settings_are_honoured_or_refused(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     assert settings().mixed_precision == "bf16"
     with pytest.raises(ValueError, match="contradicts the launcher's bf16"):
         settings("--mixed-precision fp16")
-    for name, value in {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4", "FSDP_OFFLOAD_PARAMS": "true"}.items():
-        with monkeypatch.context() as patch, pytest.raises(ValueError, match=name.split("_", 1)[1].lower()):
+    for name, value in REFUSED.items():
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match=name.split("_")[-1].lower()):
             patch.setenv(name, value)
             settings()
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import TRAIN, assert_close, assert_identical, curve, environment, execute, launcher, summary, weights
 
 SMALL = "--steps 30 --width 32 --layers 2 --batch-size 8 --val-fraction 0.002 --test-fraction 0.002 --eval-every 10"
+SMALL += " --threads 1"
 
 
 @pytest.fixture(scope="module")
