@@ -4,6 +4,8 @@ Only attention sees the padded rectangle. Every other layer runs on the real tok
 about halves the work for rows of uneven length.
 """
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -102,14 +104,14 @@ class EncoderDecoder(nn.Module):
         windows = F.pad(embedded, (0, 0, NEIGHBOURS // 2, NEIGHBOURS // 2)).unfold(1, NEIGHBOURS, 1)
         x = layout.pack(add_positions(embedded, 0)) + self.neighbours(layout.pack(windows).flatten(1))
         for block in self.encoder:
-            x = block.encode(x, layout)
+            x = cast(Block, block).encode(x, layout)
         return self.encoder_norm(x), layout
 
     def decode(self, target: Tensor, memory: Tensor, source: Layout, cache: Cache, position: int) -> Tensor:
         layout = Layout(target)
         x = layout.pack(add_positions(self.target_embedding(target), position))
         for block in self.decoder:
-            x = block.decode(x, layout, memory, source, cache)
+            x = cast(Block, block).decode(x, layout, memory, source, cache)
         return self.head(self.decoder_norm(x))
 
     def generate(self, source: Tensor, max_tokens: int) -> Tensor:

@@ -251,7 +251,7 @@ def inspect(picture: Picture, size: int, keep: bool) -> Picture:
         decoded = pixels.decode(picture.read(), picture.name, size)
     except (pixels.Unreadable, OSError) as error:
         return replace(picture, problem=getattr(error, "strerror", None) or str(error))
-    return replace(picture, digest=hashlib.sha256(decoded).digest(), cached=decoded if keep else None)
+    return replace(picture, digest=hashlib.sha256(decoded.tobytes()).digest(), cached=decoded if keep else None)
 
 
 def inspect_all(pictures: list[Picture], size: int, keep: bool) -> Iterator[Picture]:

@@ -101,3 +101,9 @@ def test_two_processes(data, tmp_path):
 def test_refusals(data, tmp_path, flags, message):
     with pytest.raises(ValueError, match=message):
         run(TASK, "--data", data, "--out", tmp_path / "run", flags)
+
+
+def test_bf16(data, tmp_path):
+    result = run(TASK, "--data", data, "--mixed-precision bf16 --steps 4 --eval-every 0 --out", tmp_path)
+    assert result["train/skipped"] == 0
+    assert len(predictions(tmp_path, data, "--mixed-precision bf16 --batch-size 300")) == 300
