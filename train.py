@@ -147,6 +147,7 @@ class Options:
     width: int = 128  # size of the residual stream
     heads: int = 4  # attention heads
     dropout: float = 0.0  # on each block's two outputs
+    token_shift: bool = False  # half of each MLP's input comes from the byte before, which speeds early learning
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
@@ -202,7 +203,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Any], dict]:
 class Block(nn.Module):
     def __init__(self, cfg: Any) -> None:
         super().__init__()
-        self.heads, self.dropout = cfg.heads, nn.Dropout(cfg.dropout)
+        self.heads, self.token_shift, self.dropout = cfg.heads, cfg.token_shift, nn.Dropout(cfg.dropout)
         self.qkv, self.mix = nn.Linear(cfg.width, 3 * cfg.width, False), nn.Linear(cfg.width, cfg.width, False)
         self.up, self.down = nn.Linear(cfg.width, 4 * cfg.width, False), nn.Linear(4 * cfg.width, cfg.width, False)
         nn.init.zeros_(self.mix.weight)  # each block starts as the identity
@@ -215,7 +216,10 @@ class Block(nn.Module):
         q, k = qk.to(v.dtype).transpose(1, 2).chunk(2, dim=1)
         attended = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), is_causal=True)
         x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.down(self.up(norm(x)).relu().square()))
+        before, here = norm(x).chunk(2, dim=-1)
+        before = F.pad(before, (0, 0, 1, -1)) if self.token_shift else before
+        hidden = self.up(torch.cat([before, here], dim=-1)).relu_()
+        return x + self.dropout(self.down(hidden * hidden))
 
 
 def norm(x: Tensor) -> Tensor:
