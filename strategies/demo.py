@@ -21,7 +21,7 @@ class Options:
     demo_tile: int = 64  # a tile's sides are the largest divisors of the tensor's, up to this
 
 
-DEFAULTS = {"optimizer": "sgd", "momentum": 0.999}
+DEFAULTS = {"optimizer": "sgd", "momentum": 0.999}  # sgd, so that the flags of AdamW and Muon are refused
 
 
 class DeMo(torch.optim.Optimizer):

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from strategies import int8
 from strategies.replica import Replica
 from train import require
 
@@ -15,7 +16,7 @@ class Options:
     sync_every: int = 50  # H: updates in a round
     outer_lr: float = 0.7  # rate of the outer step
     outer_momentum: float = 0.9  # its Nesterov momentum
-    outer_precision: Literal["fp32", "bf16"] = "fp32"  # of a round's change on the wire; bf16 halves the bytes
+    outer_precision: Literal["fp32", "int8"] = "fp32"  # of a round's change on the wire
 
 
 def start(replica: Replica) -> None:
@@ -26,10 +27,10 @@ def start(replica: Replica) -> None:
 
 
 def sync(replica: Replica) -> None:
-    """Every process takes the same outer step, so one all-reduce is all that is sent."""
+    """Every process takes the same outer step, so the mean change is all that is sent."""
     cfg, anchor, momentum = replica.cfg, replica.state["anchor"], replica.state["momentum"]
-    wire = torch.bfloat16 if cfg.outer_precision == "bf16" else anchor.dtype
-    delta = replica.mean((anchor - replica.weights()).to(wire)).to(anchor.dtype)
+    change = anchor - replica.weights()
+    delta = int8.mean(replica, change) if cfg.outer_precision == "int8" else replica.mean(change)
     momentum.mul_(cfg.outer_momentum).add_(delta)
     anchor -= cfg.outer_lr * (delta + cfg.outer_momentum * momentum)
     replica.set_weights(anchor)
