@@ -332,7 +332,8 @@ def read_yaml(path: Path) -> dict[str, list[str]]:
         tree = yaml.compose("".join(read_text(path)))
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
-    require(isinstance(tree, yaml.MappingNode), f"{path} must hold lines of `setting: value`")
+    if not isinstance(tree, yaml.MappingNode):
+        raise ValueError(f"{path} must hold lines of `setting: value`")
     flags = {}
     for key, value in tree.value:
         name, items = str(key.value).replace("-", "_"), value.value if value.id == "sequence" else [value]
@@ -361,8 +362,10 @@ def convert(name: str, words: list[str], kind: Any) -> Any:
 def read_launcher() -> dict[str, list[str]]:
     """What `accelerate launch` was asked for, as flags of ours. What we cannot honour is refused."""
     asked = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith(("ACCEL", "FSDP")))
-    command = psutil.Process(os.getppid() or None).cmdline()
-    asked = " ".join([asked, *command] if "launch" in command[:5] else [asked]).lower().replace("-", "_")
+    with suppress(psutil.Error):  # some flags never reach the environment
+        command = psutil.Process(os.getppid()).cmdline()
+        asked += " ".join(["", *command]) if {"launch", "accelerate.commands.launch"} & set(command) else ""
+    asked = asked.lower().replace("-", "_")
     if foreign := re.search(FOREIGN, asked):
         raise ValueError(f"the launcher's {foreign[0]} is not supported; drop it")
     accumulating = re.search(r"gradient_accumulation_steps[ =](?!1\b)", asked)
@@ -444,7 +447,7 @@ def load_requested_files(task: str | None, given: dict) -> dict[str, Any]:
     files |= {name: load_file("extras", name) for name, wanted in extras.items() if wanted}
     if get("strategy"):
         files["replicas"] = load_file("strategies", "replicas")
-        files["strategy"] = load_file("strategies", get("strategy"))
+        files["strategy"] = load_file("strategies", str(get("strategy")))
     return files
 
 
@@ -502,6 +505,10 @@ class Progress:
 class Run(SimpleNamespace):
     """What the functions below share. The `prepare_*` functions add the data, the model and the optimizer."""
 
+    strategy: Any
+    mesh: Any
+    saving: Any
+
     def __init__(self, cfg: Any, files: dict[str, Any], settings: dict, shaping: dict) -> None:
         self.cfg, self.out, self.settings, self.shaping = cfg, Path(cfg.out), settings, shaping
         self.files, self.task, self.strategy = files, files["task"], None
@@ -512,7 +519,7 @@ class Run(SimpleNamespace):
         self.writer, self.saving = ThreadPoolExecutor(1), None  # of checkpoints, in the background
         self.snapshot: dict[str, Any] = {}  # what the writer writes
         self.trackers: list[Any] = []
-        self.phase, self.seconds = "data", Counter[str]()
+        self.phase, self.seconds = "data", defaultdict[str, float](float)
         self.started = self.now = self.saved_at = time.monotonic()
 
 
@@ -776,11 +783,11 @@ class AdamWMuon:
         for weight in [weight for weight in weights if not self.state[weight]]:
             self.state[weight] = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
             self.state[weight]["step"] = torch.zeros((), device=weight.device)
-        rows = [map(local, (w, w.grad, self.state[w]["exp_avg"], self.state[w]["exp_avg_sq"])) for w in weights]
-        steps = [self.state[weight]["step"] for weight in weights]
+        first, second, steps = ([local(self.state[w][k]) for w in weights] for k in ("exp_avg", "exp_avg_sq", "step"))
+        values, gradients = [local(weight) for weight in weights], [local(weight.grad) for weight in weights]
+        options = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")} | {"eps": 1e-8}
         torch._foreach_add_(steps, 1)
-        options = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")}
-        torch._fused_adamw_(*zip(*rows, strict=True), [], steps, **options, eps=1e-8, amsgrad=False, maximize=False)
+        torch._fused_adamw_(values, gradients, first, second, [], steps, **options, amsgrad=False, maximize=False)
 
     def muon(self, weights: list, group: dict) -> None:
         by_shape: dict[Any, dict] = defaultdict(dict)  # equal shapes are orthogonalized in one batch
@@ -1007,7 +1014,8 @@ def weight_sets(run: Run) -> dict[str, Any]:
 
 def probe(run: Run) -> None:
     """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
-    cfg, scores, sets = run.cfg, {}, weight_sets(run)
+    cfg, sets = run.cfg, weight_sets(run)
+    scores: dict[str, Any] = {}
     with_previews = (run.progress.step // cfg.eval_every + 1) % cfg.preview_every == 0
     jobs = [("val", prefix, weights) for prefix, weights in sets.items()] + [("test", "test", sets["val"])]
     for name, prefix, weights in [job for job in jobs if job[0] in run.splits]:
@@ -1052,7 +1060,8 @@ def keep_if_best(run: Run, score: float, sets: dict[str, Any]) -> None:
 
 def score_best(run: Run) -> tuple[dict[str, float], dict[str, Any]]:
     """The scores and previews of best/, on the whole held-out splits."""
-    scores, previews = {}, {}
+    scores: dict[str, float] = {}
+    previews: dict[str, Any] = {}
     with inference(run, safetensors.torch.load_file(run.out / "best" / "model.safetensors")):
         for name in [name for name in ("val", "test") if name in run.splits]:
             new_scores, totals = evaluate(run, name, name)
@@ -1220,7 +1229,7 @@ def load_checkpoint(run: Run, folder: Path, prefix: str = "") -> None:
         match = re.fullmatch(f"{prefix}optimizer/(.+)/(.+)", key)
         if match and (parameter := run.model.get_parameter(match[1])) in stepped:  # make room for the entry
             slots[key], state[key] = (parameter, match[2]), None
-            if hasattr(entry, "size"):
+            if isinstance(entry, dcp.TensorStorageMetadata):
                 room = parameter if entry.size == parameter.shape else local(parameter).new_empty(entry.size)
                 state[key] = torch.empty_like(room, dtype=entry.properties.dtype)
     dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(False, False), no_dist=True)
@@ -1374,7 +1383,7 @@ def train(run: Run, bar: tqdm) -> str:
         step = progress.step = progress.step + 1
         totals = run.strategy.after_update(totals) if run.strategy else totals
         stop, save, last = totals.pop("_stop", None), totals.pop("_save", None), step == run.total_steps
-        counts = {name: totals.pop(name) for name in ("_rows", "_count", "_skipped") if name in totals}
+        counts: Totals = {name: totals.pop(name) for name in ("_rows", "_count", "_skipped") if name in totals}
         progress.so_far, progress.window = add_up(progress.so_far, counts), add_up(progress.window, totals)
         bar.update()
         if "_rows" in counts and (last or step // cfg.log_every > progress.logged_at // cfg.log_every):
@@ -1494,6 +1503,7 @@ def main(argv: list[str]) -> dict[str, Any]:
 
 def command_line() -> None:
     """Run `main`, and turn a refusal into one `error:` line."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a sample may hold any character
     try:
         main(sys.argv[1:])
     except KeyboardInterrupt:  # before training began, so there is nothing to save
@@ -1502,7 +1512,7 @@ def command_line() -> None:
         rank, message = os.getenv("RANK", "0"), " ".join(str(error).split()) or repr(error)
         log.debug("the run failed", exc_info=True)  # to the log file
         time.sleep(0 if rank == "0" else 3)  # if rank 0 fails too, the launcher ends us before we repeat its error
-        if re.search(r"gloo/transport|Connection (closed|reset)|Timed out waiting", message):
+        if re.search(r"gloo/transport|Connection (closed|reset)|pair closure|Timed out waiting", message):
             message = f"another process died, or was silent for --timeout-minutes; see its log. {message}"
         elif not isinstance(error, ValueError | OSError | ImportError):
             traceback.print_exc()

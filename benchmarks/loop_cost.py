@@ -84,6 +84,11 @@ def trueloop_mlp(out: str) -> float:
     return trueloop(out, "--task", str(BENCHMARKS / "mlp_task.py"), "--steps", str(MLP_STEPS), "--threads", "1")
 
 
+def ready(batch: Any) -> Any:
+    """A collate for batches that need none."""
+    return batch
+
+
 def hugging_face(out: str) -> float:
     from transformers import Trainer, TrainingArguments
 
@@ -97,7 +102,7 @@ def hugging_face(out: str) -> float:
 
     options: dict[str, Any] = {"optim": "adamw_torch_fused", "use_cpu": True, "remove_unused_columns": False}
     arguments = TrainingArguments(out, max_steps=PEER_STEPS, per_device_train_batch_size=64, **options)
-    trainer = Trainer(Model(), arguments, data_collator=lambda batch: batch, train_dataset=mlp_task.random_rows(64_000))
+    trainer = Trainer(Model(), arguments, data_collator=ready, train_dataset=mlp_task.random_rows(64_000))
     seconds = seconds_of(trainer.train)
     trainer.accelerator.state._reset_state(reset_partial_state=True)
     return seconds / PEER_STEPS
@@ -120,7 +125,7 @@ def lightning(out: str) -> float:
             return torch.optim.AdamW(self.parameters(), fused=True)
 
     rows: Any = mlp_task.random_rows(64_000)
-    loader = torch.utils.data.DataLoader(rows, 64, shuffle=True, collate_fn=lambda batch: batch)
+    loader = torch.utils.data.DataLoader(rows, 64, shuffle=True, collate_fn=ready)
     trainer = Trainer(accelerator="cpu", max_steps=PEER_STEPS, gradient_clip_val=1.0, default_root_dir=out)
     return seconds_of(lambda: trainer.fit(Model(), loader)) / PEER_STEPS
 

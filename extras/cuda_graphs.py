@@ -106,7 +106,7 @@ class Graphs:
         aliases = {name: nn.Parameter(p.detach()) for name, p in model.named_parameters() if p.requires_grad}
         device = next(model.parameters()).device.type
         with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
-            named = {f"model.{name}": alias for name, alias in aliases.items()}
+            named: dict[str, Tensor] = {f"model.{name}": alias for name, alias in aliases.items()}
             pairs = torch.func.functional_call(Caller({"model": model}), named, (self.compute, batch))
         gradients = {}
         if model.training:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from train import digest, encoding_of, read_text, require
+from train import digest, encoding_of, log, read_text, require
 
 Source = tuple[str, Iterator[str]]  # a key that changes with the content, and the text, not yet read
 TABLES = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}
@@ -81,7 +81,11 @@ def from_hub(name: str, column: str) -> dict[str, Source]:
 
 def read_column(table: Any, column: str) -> Iterator[str]:
     """Each row's text, and a line break after it."""
+    blank = 0
     for rows in table.iter(batch_size=1000):
         require(column in rows, f"there is no column {column!r} among {', '.join(rows)}; set --text-column")
         require(all(isinstance(text, str | None) for text in rows[column]), f"{column!r} holds more than text")
         yield "".join(text + "\n" for text in rows[column] if text is not None)
+        blank += rows[column].count(None)
+    if blank:
+        log.info(f"left out {blank} rows that have no {column!r}")

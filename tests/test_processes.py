@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 from contextlib import ExitStack
 
@@ -19,6 +18,7 @@ from helpers import (
     error_lines,
     execute,
     finish,
+    free_port,
     launch,
     launch_many,
     launcher,
@@ -60,12 +60,6 @@ def rank(process, number):
 def assert_all_gone(processes):
     _, alive = psutil.wait_procs(processes, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def test_each_way_to_stop_two_processes_in_turn(tmp_path, unbroken):

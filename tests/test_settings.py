@@ -113,7 +113,11 @@ def test_run_batch_must_return_pairs_and_the_mended_task_may_use_the_folder(tmp_
     assert run(*toy(tmp_path))["status"] == "finished"
 
 
-REFUSED = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4", "FSDP_OFFLOAD_PARAMS": "true", "ACCELERATE_USE_DEEPSPEED": "true"}
+REFUSED = {
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4",
+    "FSDP_OFFLOAD_PARAMS": "true",
+    "ACCELERATE_USE_DEEPSPEED": "true",
+}
 REFUSED |= {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
 
 

@@ -46,6 +46,12 @@ def test_parquet_with_another_column(tmp_path):
         whole_text(tmp_path / "a.parquet")
 
 
+def test_rows_without_text_are_reported(tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text('{"text": null}\n{"id": 2}\n' + json.dumps({"text": TEXT}))
+    run(TINY, "--data", tmp_path / "a.jsonl", "--out", tmp_path)
+    assert "left out 2 rows" in capsys.readouterr().out
+
+
 def test_a_folder_is_read_in_order_without_its_litter(tmp_path):
     (tmp_path / "b").mkdir()
     for name, text in {"b/test_utils.py": "second\n", "a.txt": "the first\n", "test.txt": "third\n"}.items():
