@@ -61,9 +61,11 @@ def history(out: Path) -> dict[str, dict[int, float]]:
 def seconds_per_update(out: Path) -> float:
     """Without probes, and without the first updates."""
     curves = history(out)
-    steps = sorted(curves["perf/train_seconds"])
-    seconds = np.cumsum([curves["perf/train_seconds"][step] + curves["perf/data_seconds"][step] for step in steps])
-    start = min(len(steps) // 2, np.searchsorted(steps, UNTIMED_STEPS))
+    steps = [0, *curves["perf/train_seconds"]]
+    seconds = np.cumsum(
+        [sum(curves[f"perf/{part}_seconds"].get(step, 0) for part in ("data", "train")) for step in steps]
+    )
+    start = min(len(steps) - 2, int(np.searchsorted(steps, UNTIMED_STEPS)))
     return float(np.diff(seconds[[start, -1]])[0] / (steps[-1] - steps[start]))
 
 
@@ -159,7 +161,7 @@ def main() -> None:
     if options.seeds < 1:
         parser.error("--seeds must be above 0")
     if options.steps is not None and options.steps <= TIMED_STEPS:
-        parser.error(f"--steps must be above {TIMED_STEPS}, so that two rounds can be timed")
+        parser.error(f"--steps must be above {TIMED_STEPS}, so that whole rounds can be timed")
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.runs or Path(scratch)).resolve()
