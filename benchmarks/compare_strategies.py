@@ -31,7 +31,7 @@ MARKS = re.compile(r"(<!-- results.*?-->\n).*?(<!-- end of results -->)", re.DOT
 @dataclass
 class Result:
     name: str
-    losses: np.ndarray  # final, on the whole validation split; one for each seed
+    losses: np.ndarray  # of best/, on the whole validation split; one for each seed
     curve: np.ndarray  # the probes' loss, averaged over the seeds; the next three are at the same probes
     tokens: np.ndarray
     sent: np.ndarray
@@ -139,7 +139,7 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     source = source if shaped else "the time on one machine, plus the bytes on the wire at the link's speed"
     text = f"{table(results, how)}\n\n![Validation loss against tokens, bytes and time](strategies.png)\n\n"
     text += f"{PROCESSES} processes on {os.cpu_count()} CPU cores, {results[0].tokens[-1]:,.0f} tokens. "
-    text += f"The loss is on the whole validation split: mean and standard deviation of {options.seeds} seeds.\n"
+    text += f"The best weights' loss on the whole validation split: mean and deviation of {options.seeds} seeds.\n"
     text += f"MB are one process's payload. Seconds are {source}.\n"
     print(text)
     options.docs.mkdir(parents=True, exist_ok=True)
