@@ -147,7 +147,7 @@ class Options:
     width: int = 128  # size of the residual stream
     heads: int = 4  # attention heads
     dropout: float = 0.0  # on each block's two outputs
-    token_shift: bool = False  # half of each MLP's input comes from the byte before, which speeds early learning
+    token_shift: bool = True  # half of each MLP's input comes from the byte before, which speeds early learning
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
@@ -699,8 +699,8 @@ def batch_at(run: Run, step: int) -> Passes:
 
 def cut_into_passes(run: Run, split: Any, rows: list[int]) -> Passes:
     """All processes get equally many passes, as FSDP needs. An empty pass borrows a row and counts for nothing."""
-    pieces = math.ceil(len(rows) / (run.micro_rows * run.cfg.processes)) * run.cfg.processes
-    mine = range(run.cfg.rank, pieces, run.cfg.processes)
+    each = math.ceil(len(rows) / (run.micro_rows * run.cfg.processes))
+    pieces, mine = each * run.cfg.processes, range(run.cfg.rank * each, (run.cfg.rank + 1) * each)
     shares = [rows[len(rows) * piece // pieces : len(rows) * (piece + 1) // pieces] for piece in mine]
     return [(fetch_rows(run, split, share or rows[:1]), len(share)) for share in shares]
 
@@ -1197,7 +1197,7 @@ def write_checkpoint(run: Run, folder: Path) -> None:
     """Each process writes its shards into a draft, which is then renamed: whole or not at all."""
     import torch.distributed.checkpoint as dcp
 
-    draft, planner = folder.with_name(f".{folder.name}.draft"), dcp.DefaultSavePlanner(flatten_state_dict=False)
+    draft, planner = folder.with_name(f".{folder.name}.draft"), dcp.DefaultSavePlanner(False, False)
     try:
         files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)  # copying ahead would touch the first GPU
         dcp.save(run.snapshot, storage_writer=files, planner=planner, process_group=run.writer_group)

@@ -6,7 +6,6 @@ context: 64
 layers: 4
 width: 128
 heads: 4
-token_shift: true
 batch_size: 24
 steps: 1000
 optimizer: muon

@@ -6,7 +6,6 @@ context: 64
 layers: 2
 width: 64
 heads: 2
-token_shift: true
 batch_size: 24
 steps: 190
 optimizer: muon
