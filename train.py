@@ -151,8 +151,8 @@ class Options:
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
-DEFAULTS = {"steps": 500, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
-DEFAULTS |= {"val_fraction": 0.05, "test_fraction": 0.05, "probe_rows": 64, "preview_every": 4}
+DEFAULTS = {"steps": 400, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
+DEFAULTS |= {"val_fraction": 0.05, "test_fraction": 0.05, "probe_rows": 32, "preview_every": 4}
 
 
 def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
