@@ -533,10 +533,10 @@ def start_processes(run: Run) -> None:
     cfg, timeout = run.cfg, timedelta(minutes=run.cfg.timeout_minutes)
     if int(os.getenv("SLURM_STEP_NUM_TASKS", "1")) > 1 and "RANK" not in os.environ:
         load_file("extras", "slurm").export_rank()
-    cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.accelerator.is_available()
+    cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available()
     neighbours = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     if int(os.getenv("WORLD_SIZE", "1")) > 1:
-        sharing = cfg.strategy and neighbours > torch.accelerator.device_count()  # which NCCL cannot do
+        sharing = cfg.strategy and neighbours > torch.cuda.device_count()  # which NCCL cannot do
         backend = "gloo" if cpu or sharing else "nccl"
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)  # forget the dead's addresses
@@ -711,9 +711,10 @@ def fetch_rows(run: Run, split: Any, rows: list[int]) -> Any:
 
 
 def to_device(run: Run, batch: Any) -> Any:
-    if run.device.type == "cuda":  # from pinned memory, the copy does not wait for the GPU
-        batch = recursively_apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
-    return batch if run.device == CPU else send_to_device(batch, run.device, non_blocking=run.device.type == "cuda")
+    if run.device == CPU:
+        return batch
+    pinned = recursively_apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+    return send_to_device(pinned, run.device, non_blocking=True)  # from pinned memory, it need not wait for the GPU
 
 
 # ---- Model, optimizer and learning rate ----

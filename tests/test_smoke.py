@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 
 def succeed(folder, start, flags):
-    env = environment(HF_HUB_OFFLINE=1, HF_HOME=folder / "no-config", PYTHONIOENCODING="ascii")
+    env = environment(HF_HUB_OFFLINE=1, HF_HOME=folder / "no-config", PYTHONIOENCODING="ascii", CUDA_VISIBLE_DEVICES="")
     result = execute([*start, "train.py", *SMALL.split(), *flags.split()], cwd=folder, env=env)
     assert result.returncode == 0, result.stderr
     return result
