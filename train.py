@@ -1180,12 +1180,16 @@ def save_checkpoint(run: Run) -> None:
     sizes = {key: value.numel() * value.element_size() for key, value in state.items() if isinstance(value, Tensor)}
     size = sum(ChainMap(*gather(run, sizes)).values())
     require(size < shutil.disk_usage(run.out).free, f"no space for {folder}: free {size >> 20} MB, and run this again")
+    take_snapshot(run, state)
+    run.saving, run.saved_at = run.writer.submit(write_checkpoint, run, folder), time.monotonic()
+
+
+def take_snapshot(run: Run, state: dict[str, Any]) -> None:
     for key, value in state.items():
         if isinstance(value, Tensor) and key in run.snapshot and run.snapshot[key].shape == value.shape:
             local(run.snapshot[key]).copy_(local(value))  # several times faster than into fresh memory
         else:
             run.snapshot[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-    run.saving, run.saved_at = run.writer.submit(write_checkpoint, run, folder), time.monotonic()
 
 
 def finish_saving(run: Run) -> None:
@@ -1397,6 +1401,8 @@ def train(run: Run, bar: tqdm) -> str:
         if periodic or save or status == "stopped" or step in (cfg.keep_steps or []):
             run.enter_phase(run, "save")
             save_checkpoint(run)
+        elif cfg.checkpoint_every and not (run.snapshot or run.saving or run.strategy):
+            run.saving = run.writer.submit(take_snapshot, run, training_state(run))  # only to have its memory ready
     finish_saving(run)
     return status
 

@@ -11,8 +11,8 @@ from typing import Any
 from measuring import curve, launcher, print_machine, print_table, ratios, spread, summary, timed
 
 ROUNDS = 3
-FLAGS = f"--layers 8 --width 1024 --context 8 --batch-size 2 --optimizer adamw --steps 99 --stop-at {ROUNDS + 1}"
-FLAGS += " --eval-every 0 --checkpoint-every 1 --keep 1 --log-every 1"
+FLAGS = f"--layers 8 --width 1024 --context 8 --batch-size 2 --optimizer adamw --steps 99 --stop-at {4 * ROUNDS}"
+FLAGS += " --eval-every 0 --checkpoint-every 4 --keep 1 --log-every 1"
 
 
 def measured_run(argv: list[str]) -> None:
@@ -26,7 +26,8 @@ def measured_run(argv: list[str]) -> None:
         apply_update(run)
         tensors = [*run.parameters, *(parameter.grad for parameter in run.parameters)]
         tensors += [value for slots in run.optimizer.state.values() for value in slots.values()]
-        own = sum(train.local(tensor).untyped_storage().nbytes() for tensor in tensors)
+        storages = [train.local(tensor).untyped_storage() for tensor in tensors]
+        own = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())  # views share one
         figures["bytes"] = max(train.gather(run, own))
 
     def slowest(run: Any, work: Any) -> float:
@@ -64,11 +65,10 @@ def main() -> None:
         ddp_bytes = ddp_bytes or figures["bytes"]
         memory.append([layout, figures["bytes"] >> 20, f"{figures['bytes'] / ddp_bytes:.2f}", round(resident)])
         held, blocking = figures["held"], figures["blocking"]
-        first, *later = ratios(held, blocking)
-        saves.append([layout, spread(blocking), spread(held[1:]), spread(later), f"{first:.2f}"])
+        saves.append([layout, spread(blocking), spread(held), spread(ratios(held, blocking))])
     print(f"{result['parameters']:,} parameters\n")
     print_table(["Layout", "Weights, gradients and optimizer, MB", "Of DDP's", "Peak resident MB"], memory)
-    print_table(["Layout", "Blocking save, s", "Training held, s", "Ratio", "Ratio of the first save"], saves)
+    print_table(["Layout", "Blocking save, s", "Training held, s", "Ratio"], saves)
 
 
 if __name__ == "__main__":
