@@ -151,8 +151,8 @@ class Options:
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
-DEFAULTS = {"steps": 400, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
-DEFAULTS |= {"val_fraction": 0.05, "test_fraction": 0.05, "probe_rows": 32, "preview_every": 4}
+DEFAULTS = {"steps": 300, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
+DEFAULTS |= {"val_fraction": 0.02, "test_fraction": 0.02, "eval_every": 100, "probe_rows": 32, "preview_every": 4}
 
 
 def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
@@ -1334,7 +1334,7 @@ def plan_run(run: Run) -> None:
     """Fill in the settings that depend on the length of the run."""
     cfg = run.cfg
     total = run.total_steps = cfg.steps or (cfg.epochs or 1) * run.steps_per_epoch
-    if cfg.eval_every is None:
+    if cfg.eval_every is None or ("epochs" in cfg.given and "eval_every" not in cfg.given):
         cfg.eval_every = math.ceil(total / 10) if cfg.steps else run.steps_per_epoch
     cfg.checkpoint_every = math.ceil(total / 10) if cfg.checkpoint_every is None else cfg.checkpoint_every
     cfg.log_every = cfg.log_every or min(math.ceil(total / 100), 100)

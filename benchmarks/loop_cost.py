@@ -31,6 +31,8 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 
 def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_size: int, steps: int) -> float:
+    zero_grad = getattr(optimizer, "zero_grad", model.zero_grad)  # train.py's optimizer has none
+
     def loop() -> None:
         for step in range(steps):
             if (place := step % (rows // batch_size)) == 0:
@@ -38,7 +40,7 @@ def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_si
             loss_of(batches[place]).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            optimizer.zero_grad()
+            zero_grad()
 
     return seconds_of(loop) / steps
 

@@ -28,7 +28,7 @@ def test_probes_score_fixed_rows_and_the_end_scores_all(tmp_path):
 
 def test_with_epochs_a_probe_follows_each(tmp_path):
     task = tmp_path / "task.py"
-    task.write_text("from toy_task import *\nDEFAULTS = {'batch_size': 8}")
+    task.write_text("from toy_task import *\nDEFAULTS = {'batch_size': 8, 'eval_every': 2}")
     run("--task", task, "--out", tmp_path, "--epochs 3")
     assert list(curve(tmp_path, "val/loss")) == list(curve(tmp_path, "test/loss")) == [0, 3, 6, 9]
 
