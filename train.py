@@ -720,17 +720,21 @@ def to_device(run: Run, batch: Any) -> Any:
 # ---- Model, optimizer and learning rate ----
 
 
-class Caller(nn.ModuleDict):
+class Caller(nn.Module):
     """DDP, FSDP and autocast wrap this, so that the task gets its plain model and may call any method of it."""
 
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
     def forward(self, function: Callable, *arguments: Any) -> Any:
-        return function(self["model"], *arguments)
+        return function(self.model, *arguments)
 
 
 def prepare_model(run: Run) -> None:
     """From here on, run.prepared(run.compute, batch) is the task's run_batch under DDP or FSDP, and autocast."""
     cfg, model, run_batch = run.cfg, run.model, run.task.run_batch
-    run.caller, run.sharded = Caller({"model": model}), cfg.parallel == "fsdp" and cfg.processes > 1
+    run.caller, run.sharded = Caller(model), cfg.parallel == "fsdp" and cfg.processes > 1
     shard(run) if run.sharded else model.to(run.device)
     no_ddp = run.sharded or cfg.processes == 1 or bool(cfg.strategy)
     run.prepared = run.accelerator.prepare_model(run.caller, device_placement=False, evaluation_mode=no_ddp)

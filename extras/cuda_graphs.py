@@ -107,7 +107,7 @@ class Graphs:
         device = next(model.parameters()).device.type
         with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
             named: dict[str, Tensor] = {f"model.{name}": alias for name, alias in aliases.items()}
-            pairs = torch.func.functional_call(Caller({"model": model}), named, (self.compute, batch))
+            pairs = torch.func.functional_call(Caller(model), named, (self.compute, batch))
         gradients = {}
         if model.training:
             with torch.autocast(device, enabled=False):
