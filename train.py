@@ -790,7 +790,7 @@ class AdamWMuon:
             self.state[weight]["step"] = torch.zeros((), device=weight.device)
         first, second, steps = ([local(self.state[w][k]) for w in weights] for k in ("exp_avg", "exp_avg_sq", "step"))
         values, gradients = [local(weight) for weight in weights], [local(weight.grad) for weight in weights]
-        options = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")} | {"eps": 1e-8}
+        options: dict = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")} | {"eps": 1e-8}
         torch._foreach_add_(steps, 1)
         torch._fused_adamw_(values, gradients, first, second, [], steps, **options, amsgrad=False, maximize=False)
 
