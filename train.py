@@ -516,7 +516,8 @@ class Run(SimpleNamespace):
         self.batch_at, self.accumulate = batch_at, accumulate  # extras/ may replace these four functions
         self.sum_over_rows, self.enter_phase = sum_over_rows, enter_phase
         self.progress, self.cleanup, self.signalled = Progress(), ExitStack(), False
-        self.writer, self.saving = ThreadPoolExecutor(1), None  # of checkpoints, in the background
+        # Writes checkpoints in the background. A second team of OpenMP threads there would slow every later update.
+        self.writer, self.saving = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)), None
         self.snapshot: dict[str, Any] = {}  # what the writer writes
         self.trackers: list[Any] = []
         self.phase, self.seconds = "data", defaultdict[str, float](float)
