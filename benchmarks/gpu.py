@@ -15,7 +15,7 @@ from time_to_result import from_scratch, print_race
 
 GPU = torch.cuda.is_available()
 MODES = {"eager": "", "compiled": "--compile", "CUDA graphs": "--cuda-graphs", "both": "--compile --cuda-graphs"}
-TINY = "--layers 1 --width 16 --heads 2 --context 16 --batch-size 2 --steps 20 --peak-tflops 1"
+TINY = "--layers 1 --width 16 --heads 2 --context 16 --batch-size 2 --steps 20 --peak-tflops 1 --threads 1"
 TOKENS_AN_UPDATE = 12 * 1024 if GPU else 2 * 16
 
 
