@@ -16,7 +16,7 @@ from time_to_result import from_scratch, print_race
 GPU = torch.cuda.is_available()
 MODES = {"eager": "", "compiled": "--compile", "CUDA graphs": "--cuda-graphs", "both": "--compile --cuda-graphs"}
 TINY = "--layers 1 --width 16 --heads 2 --context 16 --batch-size 2 --steps 20 --peak-tflops 1 --threads 1"
-TOKENS_AN_UPDATE = 12 * 1024 if GPU else 2 * 16
+TOKENS_AN_UPDATE = 12 * 1024
 
 
 def throughput(out: Path, flags: str) -> list[object]:
@@ -41,9 +41,8 @@ def main() -> None:
         peer = args.nanogpt and nanogpt_peer.prepare(args.nanogpt, args.data, folder)
         modes = MODES if GPU else {"eager": ""}
         rows = [[f"trueloop, {mode}", *throughput(folder / mode, flags)] for mode, flags in modes.items()]
-        if peer:
-            flags = "" if GPU else "--device=cpu --compile=False --batch_size=2 --block_size=16"
-            rows.append(["nanoGPT", round(TOKENS_AN_UPDATE / nanogpt_peer.seconds_an_update(peer, flags)), ""])
+        if peer and GPU:  # its benchmark needs CUDA
+            rows.append(["nanoGPT", round(TOKENS_AN_UPDATE / nanogpt_peer.seconds_an_update(peer)), ""])
         print_table(["", "Tokens a second", "MFU"], rows)
         small = [] if GPU else [*TINY.split(), "--cuda-graphs", "false", "--val-fraction", "0.001"]
         results = {"trueloop": [from_scratch("shakespeare-gpu.yaml", args.data, folder / "race", *small)]}

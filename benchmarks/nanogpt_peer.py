@@ -26,7 +26,7 @@ def train_shakespeare(copy: Path, flags: str) -> tuple[float, float]:
     return seconds, min(map(float, re.findall(r"val loss ([\d.]+)", printed)))
 
 
-def seconds_an_update(copy: Path, flags: str) -> float:
+def seconds_an_update(copy: Path) -> float:
     """By its own benchmark of the 124M model, on random tokens."""
-    _, printed = timed([sys.executable, "bench.py", "--real_data=False", *flags.split()], cwd=copy)
+    _, printed = timed([sys.executable, "bench.py", "--real_data=False"], cwd=copy)
     return float(re.findall(r"time per iteration: ([\d.]+)ms", printed)[-1]) / 1000
