@@ -5,6 +5,7 @@
     python train.py --out runs/a --predict "Once upon a"     # use the best weights
 
 To train something else, replace the section marked "Edit here". `--help` lists every setting.
+`main`, at the end, is the story of a run; `train` is the loop, and `train_step` one update.
 """
 
 import copy
@@ -31,14 +32,14 @@ import warnings
 import zlib
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from textwrap import indent
-from types import SimpleNamespace
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or DDP advises against a setting that exact resumes need
 
@@ -58,7 +59,7 @@ from torch.utils.data import IterableDataset, default_collate
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-Totals = dict[str, tuple[Any, Any]]  # name -> (sum, count); names led by "_" are not logged
+Totals = dict[str, tuple[Any, Any]]  # name -> (sum, count); names led by "_" are added up, but not logged
 Passes = list[tuple[Any, int]]  # one process's part of a batch: (micro-batch, how many of its rows count)
 Schedule = Literal["constant", "linear", "cosine", "cosine-step", "step", "wsd", "onecycle", "plateau"]
 CPU = torch.device("cpu")
@@ -197,7 +198,8 @@ def load_data(cfg: Any) -> tuple[dict[str, Any], dict]:
     for name, text in texts.items():
         least = cfg.context + 1 if name == "train" and not cfg.evaluate else 2
         require(len(text) >= least, f"{cfg.data} is empty or too short: {name} has {len(text)} of {least} bytes needed")
-    return {name: Windows(text, cfg.context) for name, text in texts.items()}, {n: s[0] for n, s in sources.items()}
+    hashes = {name: key for name, (key, _) in sources.items()}  # so that a resume notices other text
+    return {name: Windows(text, cfg.context) for name, text in texts.items()}, hashes
 
 
 class Block(nn.Module):
@@ -277,212 +279,8 @@ def predict(model: nn.Module, cfg: Any, meta: dict) -> None:
 
 # ==== End of the task. Nothing below depends on its insides. ==========================================================
 
-# ---- Settings ----
 
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-POSITIVE = r"steps|epochs|.*batch_size|(muon_)?lr|gamma|decay_share|threads|(log|preview)_every|keep|(max|timeout)_.*"
-BELOW_ONE = r"(val|test)_fraction|momentum|beta2|ema_decay|gamma"
-AFTER = {"evaluate", "predict"}  # flags that use a trained run
-FOREIGN = (  # what the launcher can be asked for, and this script does not do
-    r"(deepspeed|megatron_lm|parallelism_config|offload_params|checkpointing|forward_prefetch)=true|ignored_modules"
-    r"|wrap_policy=(size|no)|(strategy|after_forward)=(no_shard|hybrid|[345])|strategy=(shard_grad|2)"
-)
-
-
-def require(condition: Any, message: str) -> None:
-    """Refuse the run, with a message that names the cause and the mend."""
-    if not condition:
-        raise ValueError(message)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def load_file(folder: str, name: str) -> Any:
-    """Import a task, strategy or extra, by its name in that folder or by its path."""
-    home, by_path = Path(__file__).parent, name.endswith(".py")
-    path = Path(name).resolve() if by_path else home / folder / f"{name.replace('-', '_')}.py"
-    require(path.is_file(), f"there is no {path}; check the name, or copy {folder}/{path.name} from trueloop")
-    sys.modules.setdefault("train", sys.modules[__name__])  # so that `import train` finds this very run
-    sys.path += {str(home), str(path.parent if by_path else home)} - set(sys.path)
-    spec: Any = importlib.util.spec_from_file_location(f"{folder}.{path.stem}" + "_file" * by_path, path)
-    if by_path or spec.name not in sys.modules:
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
-    return sys.modules[spec.name]
-
-
-def read_flags(argv: list[str]) -> dict[str, list[str]]:
-    """The words behind each flag. They get their types later, once the task has added its own flags."""
-    flags: dict[str, list[str]] = {}
-    for word in argv:
-        if word.startswith("--") or word == "-h":
-            name, *words = word.lstrip("-").split("=", 1)
-            flags[name.replace("-", "_")] = words
-        else:
-            require(flags, f"{word} is not a flag; see --help")
-            words.append(word)
-    return flags
-
-
-def read_yaml(path: Path) -> dict[str, list[str]]:
-    """The same from a file, as text, since YAML's own typing reads 1e-4 as a string and `no` as false."""
-    try:
-        tree = yaml.compose("".join(read_text(path)))
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(tree, yaml.MappingNode):
-        raise ValueError(f"{path} must hold lines of `setting: value`")
-    flags = {}
-    for key, value in tree.value:
-        name, items = str(key.value).replace("-", "_"), value.value if value.id == "sequence" else [value]
-        require(all(item.id == "scalar" for item in items), f"{path} must hold lines of `setting: value`: see {name}")
-        require(name not in flags, f"{path} sets {name} 2 times; keep one")
-        flags[name] = [item.value for item in items if not item.tag.endswith("null")]
-    return {name: words for name, words in flags.items() if words}
-
-
-def convert(name: str, words: list[str], kind: Any) -> Any:
-    """Words as the first member of the type that they fit."""
-    for choice in [kind] if get_origin(kind) is list else get_args(kind) or [kind]:
-        with suppress(ValueError, KeyError, TypeError):
-            if get_origin(choice) is list:
-                return [convert(name, [part], *get_args(choice)) for word in words for part in str(word).split(",")]
-            if get_args(choice):
-                return convert(name, words, choice)
-            [text] = words or (["true"] if choice is bool else [])
-            if isinstance(choice, str):
-                return {choice: choice}[text]
-            return BOOLEANS[str(text).lower()] if choice is bool else choice(str(text))
-    wanted = re.sub(r"typing\.\w+|list|<class |['>\[\]]| \| None|, NoneType", "", str(kind))
-    raise ValueError(f"{flag(name)} takes {wanted}, not {' '.join(map(str, words)) or 'nothing'}")
-
-
-def read_launcher() -> dict[str, list[str]]:
-    """What `accelerate launch` was asked for, as flags of ours. What we cannot honour is refused."""
-    asked = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith(("ACCEL", "FSDP")))
-    with suppress(psutil.Error):  # some flags never reach the environment
-        command = psutil.Process(os.getppid()).cmdline()
-        asked += " ".join(["", *command]) if {"launch", "accelerate.commands.launch"} & set(command) else ""
-    asked = asked.lower().replace("-", "_")
-    if foreign := re.search(FOREIGN, asked):
-        raise ValueError(f"the launcher's {foreign[0]} is not supported; drop it")
-    accumulating = re.search(r"gradient_accumulation_steps[ =](?!1\b)", asked)
-    require(not accumulating, "drop the launcher's gradient_accumulation_steps; --micro-batch-size does its job")
-    alone = "WORLD_SIZE" not in os.environ and re.search(r"__num_processes[ =](?!1\b)", asked)
-    require(not alone, "the launcher ignored --num_processes; give it --config_file accelerate_config.yaml")
-    flags = {"mixed_precision": re.findall(r"accelerate_mixed_precision=(?!no)(\w+)", asked)}
-    flags["parallel"] = ["fsdp"] if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true" else []
-    return {name: words for name, words in flags.items() if words}
-
-
-def overlay(below: dict, above: dict) -> dict:
-    """Two layers of settings. A length above replaces the one below, whichever unit each is in."""
-    lengths = {"steps", "epochs"}
-    return {name: value for name, value in below.items() if not (name in lengths and lengths & above.keys())} | above
-
-
-def read_settings(argv: list[str]) -> "Run":
-    """Defaults < the task's DEFAULTS < the saved run, under --evaluate and --predict < YAML < flags."""
-    flags = read_flags(argv)
-    words = overlay(read_yaml(Path(" ".join(flags["config"]))) if "config" in flags else {}, flags)
-    for name, value in read_launcher().items():
-        require(words.setdefault(name, value) == value, f"{flag(name)} contradicts the launcher's {value[0]}; drop one")
-    kinds = get_type_hints(Config)
-    given = {name: convert(name, words[name], kinds[name]) for name in words if name in kinds}
-    saved = read_config(Path(given["out"]))["shaping"] if "out" in given and words.keys() & AFTER else {}
-    files = load_requested_files((saved | given).get("task"), given)
-    classes = [Config, *(file.Options for file in files.values() if hasattr(file, "Options"))]
-    defaults = {name: value for file in files.values() for name, value in getattr(file, "DEFAULTS", {}).items()}
-    if words.keys() & {"h", "help"}:
-        exit_with_help(classes, defaults)
-    kinds = {name: kind for cls in classes for name, kind in get_type_hints(cls).items()}
-    for name in (defaults | words).keys() - kinds.keys():
-        raise ValueError(f"unknown setting {flag(name)}; is it {flag(*difflib.get_close_matches(name, kinds, 1, 0))}?")
-    given = {name: convert(name, words[name], kinds[name]) for name in words}
-    settings = {name: value for cls in classes for name, value in asdict(cls()).items()}
-    settings |= overlay(overlay(defaults, saved), given)
-    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, given=set(given))
-    check_settings(cfg, files["task"], given)
-    shaping = shaping_settings(settings, files)
-    name = digest({name: value for name, value in shaping.items() if value is not None})[:8]
-    cfg.out = cfg.out or f"runs/{Path(cfg.task or 'train').stem}-{name}"
-    return Run(cfg, files, settings, shaping)
-
-
-def exit_with_help(classes: list[type], defaults: dict) -> None:
-    source = "".join(inspect.getsource(base) for cls in classes for base in cls.__mro__[-2::-1])
-    fields = re.findall(r"^    (\w+): (.*?)(?:  # (.*))?$", source, re.MULTILINE)
-    print(__doc__, *(f"{flag(name)} {kind}\n        {text}" for name, kind, text in fields), sep="\n")
-    print("\nThe task changes these defaults:", defaults)
-    sys.exit()
-
-
-def shaping_settings(settings: dict, files: dict[str, Any]) -> dict:
-    """Those that shape the result, and so name the run and must stay as they are."""
-    names = list(get_type_hints(Config))
-    free = set(names[names.index("out") :]).union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
-    if settings["patience"] or settings["schedule"] == "plateau":
-        free -= {"eval_every", "probe_rows"}
-    return {name: settings[name] for name in sorted(settings.keys() - free)}
-
-
-def load_requested_files(task: str | None, given: dict) -> dict[str, Any]:
-    """The task, and the other files that the settings ask for. Each may add flags of its own."""
-    files = {"task": load_file("tasks", task) if task else sys.modules[__name__]}
-    get = (given if given.keys() & AFTER else getattr(files["task"], "DEFAULTS", {}) | given).get
-    extras = {
-        "init_from": get("init_from"),
-        "shards": get("shards"),
-        "schedules": get("schedule") in ("cosine-step", "step", "onecycle", "plateau"),
-        "zero": get("parallel") == "zero",
-        "cuda_graphs": get("cuda_graphs"),
-        "auto_micro_batch": get("micro_batch_size") == "auto",
-        "loader_workers": get("workers"),
-        "batchnorm": get("bn_batches"),
-        "profiling": get("profile"),
-        "wandb_tracker": "wandb" in get("trackers", []),
-    }
-    files |= {name: load_file("extras", name) for name, wanted in extras.items() if wanted}
-    if get("strategy"):
-        files["replicas"] = load_file("strategies", "replicas")
-        files["strategy"] = load_file("strategies", str(get("strategy")))
-    return files
-
-
-def check_settings(cfg: Any, task: Any, given: dict) -> None:
-    for name in ("load_data", "build_model", "run_batch", *["predict"] * (cfg.predict is not None)):
-        require(hasattr(task, name), f"the task has no function {name}; add it")
-    for name in get_type_hints(Config):
-        if isinstance(number := getattr(cfg, name), int | float):
-            require(0 <= number < math.inf, f"{flag(name)} must be 0 or more, not {number}")
-            require(number > 0 or not re.fullmatch(POSITIVE, name), f"{flag(name)} must be above 0")
-            require(number < 1 or not re.fullmatch(BELOW_ONE, name), f"{flag(name)} must be below 1")
-    require(cfg.val_fraction + cfg.test_fraction < 1, "--val-fraction and --test-fraction leave no rows to train on")
-    require(not cfg.strategy or cfg.parallel == "ddp", f"--strategy cannot be combined with --parallel {cfg.parallel}")
-    needs = {  # a setting that would have no effect is refused
-        "steps": (not cfg.epochs, "no --epochs beside it"),
-        "evaluate": (cfg.predict is None, "no --predict beside it"),
-        "optimizer": (not hasattr(task, "build_optimizer"), "a task without its own build_optimizer"),
-        "schedule": (not hasattr(task, "learning_rate"), "a task without its own learning_rate"),
-        "muon_lr": (cfg.optimizer == "muon", "--optimizer muon"),
-        "beta2": (cfg.optimizer != "sgd", "--optimizer adamw or muon"),
-        "scale_betas": (cfg.base_batch_size, "--base-batch-size"),
-        "bn_batches": (cfg.ema_decay or cfg.strategy, "--ema-decay or --strategy"),
-        "peak_tflops": (hasattr(task, "flops_per_row"), "a task with flops_per_row"),
-        "milestones": (cfg.schedule == "step", "--schedule step"),
-        "gamma": (cfg.schedule in ("step", "plateau"), "--schedule step or plateau"),
-        "plateau_patience": (cfg.schedule == "plateau", "--schedule plateau"),
-        "warmup_steps": (cfg.schedule != "onecycle", "another schedule than onecycle"),
-        "final_lr": (cfg.final_lr <= cfg.lr and cfg.schedule != "onecycle", "to be at most --lr, and no onecycle"),
-        "decay_share": (cfg.schedule == "wsd" and cfg.decay_share <= 1, "--schedule wsd, and to be at most 1"),
-    }
-    for name, (met, need) in needs.items():
-        require(met or not given.get(name), f"{flag(name)} needs {need}")
-
-
-# ---- A run's state, processes and files ----
+# ---- A run's state ----
 
 
 @dataclass
@@ -503,79 +301,42 @@ class Progress:
 
 
 class Run(SimpleNamespace):
-    """What the functions below share. The `prepare_*` functions add the data, the model and the optimizer."""
+    """What the functions below share. `main` fills it in from top to bottom."""
 
-    strategy: Any
-    mesh: Any
-    saving: Any
+    device: torch.device
+    accelerator: accelerate.Accelerator
+    group: Any = None  # carries `gather`; None for a lone process
+    writer_group: Any = None  # carries the background writer's messages
+    splits: dict[str, Any]
+    meta: dict
+    total_steps: int
+    model: nn.Module  # as the task built it
+    prepared: Callable  # prepared(compute, batch) is the task's run_batch under DDP or FSDP, and autocast
+    mesh: Any = None  # FSDP's
+    optimizer: Any
+    ema: dict[str, Tensor]  # empty without --ema-decay
+    strategy: Any = None
+    saving: Future | None = None  # the checkpoint that is being written
+    signalled = False
 
     def __init__(self, cfg: Any, files: dict[str, Any], settings: dict, shaping: dict) -> None:
         self.cfg, self.out, self.settings, self.shaping = cfg, Path(cfg.out), settings, shaping
-        self.files, self.task, self.strategy = files, files["task"], None
-        self.group = self.writer_group = self.mesh = None  # only with several processes
+        self.files, self.task = files, files["task"]
+        self.progress, self.cleanup = Progress(), ExitStack()
         self.batch_at, self.accumulate = batch_at, accumulate  # extras/ may replace these four functions
         self.sum_over_rows, self.enter_phase = sum_over_rows, enter_phase
-        self.progress, self.cleanup, self.signalled = Progress(), ExitStack(), False
-        # Writes checkpoints in the background. A second team of OpenMP threads there would slow every later update.
-        self.writer, self.saving = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)), None
-        self.snapshot: dict[str, Any] = {}  # what the writer writes
+        # One thread, since a second team of OpenMP threads would slow every later update.
+        self.writer = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+        self.snapshot: dict[str, Any] = {}  # the copy of the state that the writer writes
         self.trackers: list[Any] = []
         self.phase, self.seconds = "data", defaultdict[str, float](float)
         self.started = self.now = self.saved_at = time.monotonic()
 
 
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage())  # keeps clear of the progress bar
-        sys.stdout.flush()
-
-
-def start_processes(run: Run) -> None:
-    cfg, timeout = run.cfg, timedelta(minutes=run.cfg.timeout_minutes)
-    if int(os.getenv("SLURM_STEP_NUM_TASKS", "1")) > 1 and "RANK" not in os.environ:
-        load_file("extras", "slurm").export_rank()
-    cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available()
-    neighbours = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    if int(os.getenv("WORLD_SIZE", "1")) > 1:
-        sharing = cfg.strategy and neighbours > torch.cuda.device_count()  # which NCCL cannot do
-        backend = "gloo" if cpu or sharing else "nccl"
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)  # forget the dead's addresses
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
-        run.group, run.writer_group = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    # Looking for unused parameters also keeps DDP's buckets fixed, and so its sums the same after a resume.
-    ddp = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-    run.accelerator = accelerate.Accelerator(cpu=cpu, mixed_precision=cfg.mixed_precision, kwargs_handlers=[ddp])
-    # Accelerate ignores fp16 on a CPU, and its scaler misses a fused optimizer's overflow. train_step scales instead.
-    run.accelerator.native_amp, run.accelerator.scaler = cfg.mixed_precision != "no", None
-    run.device = CPU if cpu else run.accelerator.device
-    cfg.rank, cfg.processes = run.accelerator.process_index, run.accelerator.num_processes
-    cores = min(len(getattr(os, "sched_getaffinity", lambda _: range(999))(0)), psutil.cpu_count(logical=False) or 1)
-    asked = int(os.getenv("OMP_NUM_THREADS", "1"))  # the launcher sets 1 when nobody asked
-    torch.set_num_threads(cfg.threads or (asked if asked > 1 else max(cores // neighbours, 1)))
-    torch.backends.cuda.matmul.allow_tf32 = True
-    if cfg.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    log.handlers, log.propagate = [Console(logging.INFO)] if cfg.rank == 0 else [], False
-    log.setLevel(logging.DEBUG)
-
-
-@contextmanager
-def processes(run: Run) -> Iterator[None]:
-    """At the end, all that holds a process group must go first, or gloo's threads can abort or hang the exit."""
-    start_processes(run)
-    with run.cleanup, run.writer:
-        yield
-        gather(run)
-    accelerator = run.accelerator
-    getattr(run.mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh for good
-    vars(run).clear()
-    accelerator.free_memory()
-    while dist.is_initialized() and gc.collect():  # FSDP's cycles come apart in several rounds
-        pass
-    accelerator.end_training()
-    accelerator.state._reset_state(reset_partial_state=True)  # so that main() can be called again
+def require(condition: Any, message: str) -> None:
+    """Refuse the run, with a message that names the cause and the mend."""
+    if not condition:
+        raise ValueError(message)
 
 
 def gather(run: Run, value: Any = None) -> list[Any]:
@@ -609,52 +370,156 @@ def sharded_like(target: Any, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def digest(*things: Any) -> str:
-    """A short hash of values, and of the content of files."""
-    hashed = hashlib.sha256()
-    for thing in things:
-        if isinstance(thing, Path):
-            with thing.open("rb") as file:
-                thing = hashlib.file_digest(file, "sha256").hexdigest()
-        hashed.update(repr(thing).encode())
-    return hashed.hexdigest()[:16]
+# ---- Model, optimizer and learning rate ----
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft to write. It takes the place of `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file)
-        draft.replace(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+class Caller(nn.Module):
+    """DDP, FSDP and autocast wrap this, so that the task gets its plain model and may call any method of it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable, *arguments: Any) -> Any:
+        return function(self.model, *arguments)
 
 
-def encoding_of(path: Path) -> str:
-    """The first encoding in which all of the file is text."""
-    with path.open("rb") as file:
-        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeError):
-            if not any("\0" in piece for piece in read_text(path, encoding)):
-                return encoding
-    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
+def prepare_model(run: Run) -> None:
+    cfg, model, run_batch = run.cfg, run.model, run.task.run_batch
+    run.caller, run.sharded = Caller(model), cfg.parallel == "fsdp" and cfg.processes > 1
+    if run.sharded:
+        shard(run)
+    else:
+        model.to(run.device)
+    no_ddp = run.sharded or cfg.processes == 1 or bool(cfg.strategy)
+    run.prepared = run.accelerator.prepare_model(run.caller, device_placement=False, evaluation_mode=no_ddp)
+    run.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    require(run.parameters, "the model has no trainable parameters")
+    run.buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
+    run.batch_norms = [m for m in model.train().modules() if "BatchNorm" in type(m).__name__ and m.training]
+    run.compute = lambda model, batch: checked(run_batch(model, batch, cfg), model)
+    run.compute = torch.compile(run.compute) if cfg.compile else run.compute
 
 
-def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    with path.open(encoding=encoding or encoding_of(path)) as file:
-        yield from iter(lambda: file.read(1 << 24), "")
+def shard(run: Run) -> None:
+    """FSDP by torch, since Accelerate's plugin silently shards nothing on a CPU. Blocks are whole only as they run."""
+    from torch.distributed.fsdp import fully_shard  # like the checkpoint package, too slow to import for every run
+
+    run.mesh, modules = dist.device_mesh.init_device_mesh(run.device.type, (run.cfg.processes,)), [*run.model.modules()]
+    blocks = [m for m in modules if type(m).__name__ in os.getenv("FSDP_TRANSFORMER_CLS_TO_WRAP", "").split(",")]
+    blocks = blocks or [block for m in modules if isinstance(m, nn.ModuleList | nn.Sequential) for block in m]
+    uses = Counter(parameter for _, parameter in run.model.named_parameters(remove_duplicate=False))
+    reshard = os.getenv("FSDP_RESHARD_AFTER_FORWARD", "true") in ("true", "full_shard")
+    for block in reversed(blocks):  # inner ones first; tied weights stay with the whole model
+        if {uses[p] for p in block.parameters()} == {1} and type(block).forward is not nn.Module.forward:
+            fully_shard(block, mesh=run.mesh, reshard_after_forward=reshard)
+    fully_shard(run.caller, mesh=run.mesh)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, default=str) + "\n")
+def checked(pairs: Any, model: nn.Module) -> Totals:
+    valid = isinstance(pairs, dict) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs.values())
+    valid = valid and "loss" in pairs and isinstance(pairs["loss"][0], Tensor) and pairs["loss"][0].ndim == 0
+    require(valid, 'run_batch must return (sum, count) pairs, such as {"loss": (losses.sum(), len(losses))}')
+    if model.training and not pairs["loss"][0].requires_grad:  # DDP needs a backward pass even with no targets
+        require(pairs["loss"][1] == 0, "run_batch's loss depends on no trainable weight")
+        return pairs | {"loss": (0 * next(p for p in model.parameters() if p.requires_grad).sum(), 0)}
+    return pairs
+
+
+def prepare_optimizer(run: Run) -> None:
+    cfg = run.cfg
+    ratio = cfg.batch_size / (cfg.base_batch_size or cfg.batch_size)
+    cfg.lr, cfg.muon_lr = cfg.lr * ratio, cfg.muon_lr * ratio
+    if cfg.scale_betas:
+        cfg.momentum, cfg.beta2 = cfg.momentum**ratio, cfg.beta2**ratio
+    run.optimizer = getattr(run.task, "build_optimizer", default_optimizer)(run.model, cfg)
+    for group in run.optimizer.param_groups:
+        group["lr_scale"] = group["lr"] / cfg.lr
+    averaged = run.model.state_dict() if cfg.ema_decay else {}
+    run.ema = {name: (t.float() if t.is_floating_point() else t).clone() for name, t in averaged.items()}
+    if cfg.mixed_precision == "fp16":
+        run.progress.loss_scale = 2.0 ** (16 - cfg.batch_size.bit_length())  # the usual 2**16, but our loss is a sum
+
+
+def default_optimizer(model: nn.Module, cfg: Any) -> Any:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
+    ends = {layer.weight for layer in layers if layer is layers[-1] or isinstance(layer, nn.Embedding)}
+    hidden = {p for p in trained if cfg.optimizer == "muon" and p.ndim > 1 and min(p.shape[:2]) > 1} - ends
+    common = {"lr": cfg.lr, "weight_decay": cfg.weight_decay, "beta1": cfg.momentum, "beta2": cfg.beta2}
+    muon = {"lr": cfg.muon_lr, "muon": torch.bfloat16 if cfg.mixed_precision == "bf16" else torch.float32}
+    groups = [
+        common | {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        common | {"params": [p for p in trained if p.ndim > 1 and p not in hidden]},
+        common | {"params": [p for p in trained if p in hidden], **muon},
+    ]
+    return torch.optim.SGD(groups, momentum=cfg.momentum) if cfg.optimizer == "sgd" else AdamWMuon(groups)
+
+
+class AdamWMuon:
+    """Muon (Jordan et al., 2024) for the groups marked "muon", and torch's fused AdamW kernel for the rest.
+    It is no torch.optim.Optimizer, whose wrappers cost a second to import and a third of a small update."""
+
+    def __init__(self, param_groups: list[dict]) -> None:
+        self.param_groups, self.state = param_groups, defaultdict[Tensor, dict](dict)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                (self.muon if "muon" in group else self.adamw)(weights, group)
+
+    def adamw(self, weights: list, group: dict) -> None:
+        for weight in [weight for weight in weights if not self.state[weight]]:
+            self.state[weight] = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+            self.state[weight]["step"] = torch.zeros((), device=weight.device)
+        first, second, steps = ([local(self.state[w][k]) for w in weights] for k in ("exp_avg", "exp_avg_sq", "step"))
+        values, gradients = [local(weight) for weight in weights], [local(weight.grad) for weight in weights]
+        options: dict = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")} | {"eps": 1e-8}
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(values, gradients, first, second, [], steps, **options, amsgrad=False, maximize=False)
+
+    def muon(self, weights: list, group: dict) -> None:
+        by_shape: dict[Any, dict] = defaultdict(dict)  # equal shapes are orthogonalized in one batch
+        for weight in weights:
+            self.state[weight] = self.state[weight] or {"momentum": torch.zeros_like(weight)}
+            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["beta1"])
+            nesterov = weight.grad.lerp_(momentum, group["beta1"])
+            by_shape[weight.shape][weight] = whole(nesterov).flatten(1)
+        for updates in by_shape.values():
+            stack = orthogonalize(torch.stack(list(updates.values())).to(group["muon"])).float()
+            rate = group["lr"] * max(1, stack.size(1) / stack.size(2)) ** 0.5
+            for weight, update in zip(updates, stack, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(sharded_like(weight, update.reshape(weight.shape)), alpha=rate)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    if matrices.size(1) > matrices.size(2):
+        return orthogonalize(matrices.mT).mT
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def scheduled_rate(run: Run, step: int) -> float:
+    """The rate of the update that follows `step` updates."""
+    cfg, total, warmup = run.cfg, run.total_steps, run.cfg.warmup_steps
+    if cfg.schedule_unit == "epoch" and step >= warmup:
+        step = max(step - step % run.steps_per_epoch, warmup)
+    if hasattr(run.task, "learning_rate"):
+        return run.task.learning_rate(step, total, cfg)
+    if step < warmup:
+        return cfg.final_lr + (cfg.lr - cfg.final_lr) * step / warmup
+    done = (step - warmup) / (total - warmup)
+    if "schedules" in run.files:
+        return run.files["schedules"].rate(run, step, done)
+    heights = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    heights["wsd"] = min(1, max(1 - done, (1 - step / total) / cfg.decay_share))
+    return cfg.final_lr + (cfg.lr - cfg.final_lr) * heights[cfg.schedule]
 
 
 # ---- Batches ----
@@ -718,196 +583,7 @@ def to_device(run: Run, batch: Any) -> Any:
     return send_to_device(pinned, run.device, non_blocking=True)  # from pinned memory, it need not wait for the GPU
 
 
-# ---- Model, optimizer and learning rate ----
-
-
-class Caller(nn.Module):
-    """DDP, FSDP and autocast wrap this, so that the task gets its plain model and may call any method of it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable, *arguments: Any) -> Any:
-        return function(self.model, *arguments)
-
-
-def prepare_model(run: Run) -> None:
-    """From here on, run.prepared(run.compute, batch) is the task's run_batch under DDP or FSDP, and autocast."""
-    cfg, model, run_batch = run.cfg, run.model, run.task.run_batch
-    run.caller, run.sharded = Caller(model), cfg.parallel == "fsdp" and cfg.processes > 1
-    shard(run) if run.sharded else model.to(run.device)
-    no_ddp = run.sharded or cfg.processes == 1 or bool(cfg.strategy)
-    run.prepared = run.accelerator.prepare_model(run.caller, device_placement=False, evaluation_mode=no_ddp)
-    run.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    require(run.parameters, "the model has no trainable parameters")
-    run.buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
-    run.batch_norms = [m for m in model.train().modules() if "BatchNorm" in type(m).__name__ and m.training]
-    run.compute = lambda model, batch: checked(run_batch(model, batch, cfg), model)
-    run.compute = torch.compile(run.compute) if cfg.compile else run.compute
-
-
-def shard(run: Run) -> None:
-    """FSDP by torch, since Accelerate's plugin silently shards nothing on a CPU. Blocks are whole only as they run."""
-    from torch.distributed.fsdp import fully_shard  # like the checkpoint package, too slow to import for every run
-
-    run.mesh, modules = dist.device_mesh.init_device_mesh(run.device.type, (run.cfg.processes,)), [*run.model.modules()]
-    blocks = [m for m in modules if type(m).__name__ in os.getenv("FSDP_TRANSFORMER_CLS_TO_WRAP", "").split(",")]
-    blocks = blocks or [block for m in modules if isinstance(m, nn.ModuleList | nn.Sequential) for block in m]
-    uses = Counter(parameter for _, parameter in run.model.named_parameters(remove_duplicate=False))
-    reshard = os.getenv("FSDP_RESHARD_AFTER_FORWARD", "true") in ("true", "full_shard")
-    for block in reversed(blocks):  # inner ones first; tied weights stay with the whole model
-        if {uses[p] for p in block.parameters()} == {1} and type(block).forward is not nn.Module.forward:
-            fully_shard(block, mesh=run.mesh, reshard_after_forward=reshard)
-    fully_shard(run.caller, mesh=run.mesh)
-
-
-def checked(pairs: Any, model: nn.Module) -> Totals:
-    valid = isinstance(pairs, dict) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs.values())
-    valid = valid and "loss" in pairs and isinstance(pairs["loss"][0], Tensor) and pairs["loss"][0].ndim == 0
-    require(valid, 'run_batch must return (sum, count) pairs, such as {"loss": (losses.sum(), len(losses))}')
-    if model.training and not pairs["loss"][0].requires_grad:  # DDP needs a backward pass even with no targets
-        require(pairs["loss"][1] == 0, "run_batch's loss depends on no trainable weight")
-        return pairs | {"loss": (0 * next(p for p in model.parameters() if p.requires_grad).sum(), 0)}
-    return pairs
-
-
-class AdamWMuon:
-    """Muon (Jordan et al., 2024) for the groups marked "muon", and torch's fused AdamW kernel for the rest.
-    It is no torch.optim.Optimizer, whose wrappers cost a second to import and a third of a small update."""
-
-    def __init__(self, param_groups: list[dict]) -> None:
-        self.param_groups, self.state = param_groups, defaultdict[Tensor, dict](dict)
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                (self.muon if "muon" in group else self.adamw)(weights, group)
-
-    def adamw(self, weights: list, group: dict) -> None:
-        for weight in [weight for weight in weights if not self.state[weight]]:
-            self.state[weight] = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-            self.state[weight]["step"] = torch.zeros((), device=weight.device)
-        first, second, steps = ([local(self.state[w][k]) for w in weights] for k in ("exp_avg", "exp_avg_sq", "step"))
-        values, gradients = [local(weight) for weight in weights], [local(weight.grad) for weight in weights]
-        options: dict = {name: group[name] for name in ("lr", "beta1", "beta2", "weight_decay")} | {"eps": 1e-8}
-        torch._foreach_add_(steps, 1)
-        torch._fused_adamw_(values, gradients, first, second, [], steps, **options, amsgrad=False, maximize=False)
-
-    def muon(self, weights: list, group: dict) -> None:
-        by_shape: dict[Any, dict] = defaultdict(dict)  # equal shapes are orthogonalized in one batch
-        for weight in weights:
-            self.state[weight] = self.state[weight] or {"momentum": torch.zeros_like(weight)}
-            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["beta1"])
-            nesterov = weight.grad.lerp_(momentum, group["beta1"])
-            by_shape[weight.shape][weight] = whole(nesterov).flatten(1)
-        for updates in by_shape.values():
-            stack = orthogonalize(torch.stack(list(updates.values())).to(group["muon"])).float()
-            rate = group["lr"] * max(1, stack.size(1) / stack.size(2)) ** 0.5
-            for weight, update in zip(updates, stack, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(sharded_like(weight, update.reshape(weight.shape)), alpha=rate)
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
-    if matrices.size(1) > matrices.size(2):
-        return orthogonalize(matrices.mT).mT
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
-
-
-def default_optimizer(model: nn.Module, cfg: Any) -> Any:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
-    ends = {layer.weight for layer in layers if layer is layers[-1] or isinstance(layer, nn.Embedding)}
-    hidden = {p for p in trained if cfg.optimizer == "muon" and p.ndim > 1 and min(p.shape[:2]) > 1} - ends
-    common = {"lr": cfg.lr, "weight_decay": cfg.weight_decay, "beta1": cfg.momentum, "beta2": cfg.beta2}
-    muon = {"lr": cfg.muon_lr, "muon": torch.bfloat16 if cfg.mixed_precision == "bf16" else torch.float32}
-    groups = [
-        common | {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-        common | {"params": [p for p in trained if p.ndim > 1 and p not in hidden]},
-        common | {"params": [p for p in trained if p in hidden], **muon},
-    ]
-    return torch.optim.SGD(groups, momentum=cfg.momentum) if cfg.optimizer == "sgd" else AdamWMuon(groups)
-
-
-def prepare_optimizer(run: Run) -> None:
-    cfg = run.cfg
-    ratio = cfg.batch_size / (cfg.base_batch_size or cfg.batch_size)
-    cfg.lr, cfg.muon_lr = cfg.lr * ratio, cfg.muon_lr * ratio
-    if cfg.scale_betas:
-        cfg.momentum, cfg.beta2 = cfg.momentum**ratio, cfg.beta2**ratio
-    run.optimizer = getattr(run.task, "build_optimizer", default_optimizer)(run.model, cfg)
-    for group in run.optimizer.param_groups:
-        group["lr_scale"] = group["lr"] / cfg.lr
-    averaged = run.model.state_dict() if cfg.ema_decay else {}
-    run.ema = {name: (t.float() if t.is_floating_point() else t).clone() for name, t in averaged.items()}
-    if cfg.mixed_precision == "fp16":
-        run.progress.loss_scale = 2.0 ** (16 - cfg.batch_size.bit_length())  # the usual 2**16, but our loss is a sum
-
-
-def scheduled_rate(run: Run, step: int) -> float:
-    """The rate of the update that follows `step` updates."""
-    cfg, total, warmup = run.cfg, run.total_steps, run.cfg.warmup_steps
-    if cfg.schedule_unit == "epoch" and step >= warmup:
-        step = max(step - step % run.steps_per_epoch, warmup)
-    if hasattr(run.task, "learning_rate"):
-        return run.task.learning_rate(step, total, cfg)
-    if step < warmup:
-        return cfg.final_lr + (cfg.lr - cfg.final_lr) * step / warmup
-    done = (step - warmup) / (total - warmup)
-    if "schedules" in run.files:
-        return run.files["schedules"].rate(run, step, done)
-    heights = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    heights["wsd"] = min(1, max(1 - done, (1 - step / total) / cfg.decay_share))
-    return cfg.final_lr + (cfg.lr - cfg.final_lr) * heights[cfg.schedule]
-
-
 # ---- One update ----
-
-
-def add_up(*parts: Totals) -> Totals:
-    totals: Totals = {}
-    for part in parts:
-        for name, (amount, count) in part.items():
-            before = totals.get(name, (0, 0))
-            totals[name] = before[0] + amount, before[1] + count
-    return totals
-
-
-def to_host(run: Run, *parts: Totals) -> Totals:
-    """The sum of pairs of tensors, as numbers and NumPy arrays. This is an update's one wait for the GPU."""
-    if run.device.type == "cuda":
-        parts = recursively_apply(lambda tensor: tensor.detach().to("cpu", non_blocking=True), parts)
-        torch.cuda.synchronize()
-    return add_up(*({name: (plain(pair[0]), plain(pair[1])) for name, pair in part.items()} for part in parts))
-
-
-def plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return np.array(value) if isinstance(value, list) else value
-
-
-def forward_backward(run: Run, batch: Any, rows: int, exchange: bool) -> Totals:
-    """Add one micro-batch to the gradients, and exchange them between the processes if asked."""
-    if run.sharded:
-        run.caller.set_requires_gradient_sync(exchange)
-    for module in run.batch_norms:
-        module.train(rows > 1)  # one row has no batch statistics
-    with nullcontext() if exchange else run.accelerator.no_sync(run.prepared):
-        pairs = run.prepared(run.compute, to_device(run, batch))
-        scale = run.progress.loss_scale if rows else 0.0
-        run.accelerator.backward(pairs["loss"][0] if scale == 1 else pairs["loss"][0] * scale)
-    return pairs | {"_rows": (rows, 0)} if rows else {"_rows": (0, 0)}
-
-
-def accumulate(run: Run, passes: Passes) -> list[Totals]:
-    return [forward_backward(run, *one, exchange=index == len(passes) - 1) for index, one in enumerate(passes)]
 
 
 def train_step(run: Run, passes: Passes) -> Totals:
@@ -940,10 +616,27 @@ def train_step(run: Run, passes: Passes) -> Totals:
     return totals | {"_count": (count, 0), "_skipped": (int(skipped), 0)}
 
 
+def accumulate(run: Run, passes: Passes) -> list[Totals]:
+    return [forward_backward(run, *one, exchange=index == len(passes) - 1) for index, one in enumerate(passes)]
+
+
+def forward_backward(run: Run, batch: Any, rows: int, exchange: bool) -> Totals:
+    """Add one micro-batch to the gradients, and exchange them between the processes if asked."""
+    if run.sharded:
+        run.caller.set_requires_gradient_sync(exchange)
+    for module in run.batch_norms:
+        module.train(rows > 1)  # one row has no batch statistics
+    with nullcontext() if exchange else run.accelerator.no_sync(run.prepared):
+        pairs = run.prepared(run.compute, to_device(run, batch))
+        scale = run.progress.loss_scale if rows else 0.0
+        run.accelerator.backward(pairs["loss"][0] if scale == 1 else pairs["loss"][0] * scale)
+    return pairs | {"_rows": (rows, 0)} if rows else {"_rows": (0, 0)}
+
+
 def pool(run: Run, parts: list[Totals], gradients: list[Tensor]) -> tuple[Totals, float]:
     """The totals and wishes of all processes, and the norm of the gradient. All then decide alike."""
     norms = torch.stack(torch._foreach_norm(gradients))
-    totals = to_host(run, *parts, {"_square": (norms.dot(norms), 0)}) | wishes(run)
+    totals = to_host(run, *parts, {"_square": (norms.dot(norms), 0)}) | wishes(run)  # the norm shares the one wait
     square, _ = totals.pop("_square")
     if run.group and not run.strategy:
         used = tuple(parameter.grad is None for parameter in run.parameters)
@@ -959,7 +652,8 @@ def apply_update(run: Run) -> None:
         group["lr"] = rate * group["lr_scale"]
     run.optimizer.step()
     if run.buffers and run.group and not run.cfg.strategy:  # all go on with the main process's statistics
-        dist._broadcast_coalesced(dist.group.WORLD, list(map(run.model.get_buffer, run.buffers)), 1 << 26, 0)
+        everyone: Any = dist.group.WORLD
+        dist._broadcast_coalesced(everyone, [run.model.get_buffer(name) for name in run.buffers], 1 << 26, 0)
     if run.ema and not run.strategy:  # which calls it itself, after its exchange
         update_ema(run)
 
@@ -972,7 +666,52 @@ def update_ema(run: Run) -> None:
         average.copy_(average.lerp(current.float(), 1 - decay) if tensor.is_floating_point() else current)
 
 
+def add_up(*parts: Totals) -> Totals:
+    totals: Totals = {}
+    for part in parts:
+        for name, (amount, count) in part.items():
+            before = totals.get(name, (0, 0))
+            totals[name] = before[0] + amount, before[1] + count
+    return totals
+
+
+def to_host(run: Run, *parts: Totals) -> Totals:
+    """The sum of pairs of tensors, as numbers and NumPy arrays. This is an update's one wait for the GPU."""
+    if run.device.type == "cuda":
+        parts = recursively_apply(lambda tensor: tensor.detach().to("cpu", non_blocking=True), parts)
+        torch.cuda.synchronize()
+    return add_up(*({name: (plain(pair[0]), plain(pair[1])) for name, pair in part.items()} for part in parts))
+
+
+def plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return np.array(value) if isinstance(value, list) else value
+
+
 # ---- Evaluation ----
+
+
+def probe(run: Run) -> None:
+    """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
+    run.enter_phase(run, "eval")
+    cfg, sets = run.cfg, weight_sets(run)
+    scores: dict[str, Any] = {}
+    with_previews = (run.progress.step // cfg.eval_every + 1) % cfg.preview_every == 0
+    jobs = [("val", prefix, weights) for prefix, weights in sets.items()] + [("test", "test", sets["val"])]
+    for name, prefix, weights in [job for job in jobs if job[0] in run.splits]:
+        with inference(run, weights):
+            new_scores, totals = evaluate(run, name, prefix, cfg.probe_rows)
+            scores |= new_scores | (make_previews(run, name, totals) if prefix == "val" and with_previews else {})
+    if "val" in run.splits:
+        keep_if_best(run, monitored_score(cfg, scores), sets)
+    record(run, scores)
+    log.info(f"step {run.progress.step}/{run.total_steps}  {format_scores(scores)}")
+
+
+def weight_sets(run: Run) -> dict[str, Any]:
+    """The weights to score and export, by the prefix of their scores. None is the model as it stands."""
+    sets = run.strategy.weight_sets() if run.strategy else {"val": None} | ({"val_ema": run.ema} if run.ema else {})
+    return run.files["batchnorm"].reestimate(run, sets) if "batchnorm" in run.files else sets
 
 
 @contextmanager
@@ -1010,28 +749,6 @@ def sum_over_rows(run: Run, split: Any, rows: np.ndarray) -> Totals:
 
 def means(totals: Totals) -> dict[str, float]:
     return {name: a / n for name, (a, n) in totals.items() if name[0] != "_" and np.ndim(a + n) == 0 and n}
-
-
-def weight_sets(run: Run) -> dict[str, Any]:
-    """The weights to score and export, by the prefix of their scores. None is the model as it stands."""
-    sets = run.strategy.weight_sets() if run.strategy else {"val": None} | ({"val_ema": run.ema} if run.ema else {})
-    return run.files["batchnorm"].reestimate(run, sets) if "batchnorm" in run.files else sets
-
-
-def probe(run: Run) -> None:
-    """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
-    cfg, sets = run.cfg, weight_sets(run)
-    scores: dict[str, Any] = {}
-    with_previews = (run.progress.step // cfg.eval_every + 1) % cfg.preview_every == 0
-    jobs = [("val", prefix, weights) for prefix, weights in sets.items()] + [("test", "test", sets["val"])]
-    for name, prefix, weights in [job for job in jobs if job[0] in run.splits]:
-        with inference(run, weights):
-            new_scores, totals = evaluate(run, name, prefix, cfg.probe_rows)
-            scores |= new_scores | (make_previews(run, name, totals) if prefix == "val" and with_previews else {})
-    if "val" in run.splits:
-        keep_if_best(run, monitored_score(cfg, scores), sets)
-    record(run, scores)
-    log.info(f"step {run.progress.step}/{run.total_steps}  {format_scores(scores)}")
 
 
 def make_previews(run: Run, name: str, totals: Totals) -> dict[str, Any]:
@@ -1110,20 +827,15 @@ def record(run: Run, values: dict[str, Any]) -> None:
     run.history.flush()
 
 
-def format_scores(scores: dict[str, Any]) -> str:
-    shown = [name for name, value in scores.items() if isinstance(value, float) and name.count("/") == 1]
-    return "  ".join(f"{name} {scores[name]:.5g}" for name in shown)
-
-
-def enter_phase(run: Run, phase: str) -> None:
-    """Split the time between data, training, evaluation and saving."""
-    now = time.monotonic()
-    run.seconds[run.phase] += now - run.now
-    run.phase, run.now = phase, now
-
-
-def log_training(run: Run, bar: tqdm) -> None:
-    progress = run.progress
+def log_update(run: Run, totals: Totals, bar: tqdm) -> None:
+    """Add an update to the running totals, and write them out when a log row is due."""
+    progress, every = run.progress, run.cfg.log_every
+    counts: Totals = {name: totals.pop(name) for name in ("_rows", "_count", "_skipped") if name in totals}
+    progress.so_far, progress.window = add_up(progress.so_far, counts), add_up(progress.window, totals)
+    bar.update()
+    due = progress.step // every > progress.logged_at // every or progress.step == run.total_steps
+    if not due or "_rows" not in counts:  # a strategy has totals only when its processes meet
+        return
     train = means(progress.window) | {name[1:]: amount for name, (amount, _) in progress.so_far.items()}
     train |= {"lr": scheduled_rate(run, progress.step - 1), "epoch": progress.step / run.steps_per_epoch}
     record(run, {f"train/{name}": value for name, value in train.items()} | measure_speed(run))
@@ -1146,6 +858,18 @@ def measure_speed(run: Run) -> dict[str, float]:
         flops = perf["rows_per_second"] * run.task.flops_per_row(run.cfg, run.meta)
         perf["mfu"] = flops / (peak * 1e12 * run.cfg.processes)
     return {f"perf/{name}": value for name, value in perf.items()}
+
+
+def enter_phase(run: Run, phase: str) -> None:
+    """Split the time between data, training, evaluation and saving."""
+    now = time.monotonic()
+    run.seconds[run.phase] += now - run.now
+    run.phase, run.now = phase, now
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    shown = [name for name, value in scores.items() if isinstance(value, float) and name.count("/") == 1]
+    return "  ".join(f"{name} {scores[name]:.5g}" for name in shown)
 
 
 # ---- Weights and checkpoints ----
@@ -1174,8 +898,18 @@ def training_state(run: Run) -> dict[str, Any]:
     return state
 
 
+def save_if_due(run: Run, status: str | None, asked: Any) -> None:
+    every, step = run.cfg.checkpoint_every, run.progress.step
+    periodic = every and (status or step % every == 0)
+    if periodic or asked or status == "stopped" or step in (run.cfg.keep_steps or []):
+        save_checkpoint(run)
+    elif every and not (run.snapshot or run.saving or run.strategy):
+        run.saving = run.writer.submit(take_snapshot, run, training_state(run))  # only to have its memory ready
+
+
 def save_checkpoint(run: Run) -> None:
     """Copy the state, and write the copy in the background while training goes on."""
+    run.enter_phase(run, "save")
     finish_saving(run)
     for tracker in run.trackers:
         tracker.flush()
@@ -1261,10 +995,458 @@ def resume(run: Run) -> None:
         except (CheckpointException, OSError, EOFError, pickle.UnpicklingError) as error:
             fault = f"{type(error).__name__} {error}".strip().splitlines()[-1]
         if not (faults := [fault for fault in gather(run, fault) if fault]):
-            return log.info(f"resuming from {folder}")
+            log.info(f"resuming from {folder}")
+            return
         run.optimizer.state.clear()
         log.info(f"{folder} is damaged; falling back to the one before it ({faults[0]})")
     require(not list_checkpoints(run), f"all checkpoints in {run.out} are damaged; --init-from it, to a new --out")
+
+
+# ---- Stopping ----
+
+
+def catch_signals(run: Run) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous = signal.signal(number, lambda *_: setattr(run, "signalled", True))
+        run.cleanup.callback(signal.signal, number, previous)
+
+
+def wishes(run: Run) -> Totals:
+    """Whether this process wants to stop or to save. It rides on the update's totals, so all act at the same step."""
+    cfg = run.cfg
+    if run.saving and run.saving.done():
+        finish_saving(run)
+    late = cfg.max_minutes and run.now - run.started > 60 * cfg.max_minutes
+    if run.signalled or late or (cfg.rank == 0 and os.access(f"{cfg.out}/STOP", os.F_OK)):
+        return {"_stop": (1, 0)}
+    return {"_save": (1, 0)} if 0 < 60 * cfg.checkpoint_minutes < run.now - run.saved_at else {}
+
+
+def outcome(run: Run, asked_to_stop: Any) -> str | None:
+    cfg, progress = run.cfg, run.progress
+    if progress.step >= run.total_steps:
+        return "finished"
+    if 0 < cfg.patience <= progress.probes_since_best:
+        return "early-stopped"
+    return "stopped" if asked_to_stop or (cfg.stop_at is not None and progress.step >= cfg.stop_at) else None
+
+
+# ---- The loop ----
+
+
+def plan_run(run: Run) -> None:
+    """Fill in the settings that depend on the length of the run."""
+    cfg = run.cfg
+    total = run.total_steps = cfg.steps or (cfg.epochs or 1) * run.steps_per_epoch
+    if cfg.eval_every is None or ("epochs" in cfg.given and "eval_every" not in cfg.given):
+        cfg.eval_every = math.ceil(total / 10) if cfg.steps else run.steps_per_epoch
+    cfg.checkpoint_every = math.ceil(total / 10) if cfg.checkpoint_every is None else cfg.checkpoint_every
+    cfg.log_every = cfg.log_every or min(math.ceil(total / 100), 100)
+    cfg.warmup_steps = round(cfg.warmup_steps * total if cfg.warmup_steps < 1 else cfg.warmup_steps)
+    cfg.monitor = cfg.monitor if "/" in cfg.monitor else f"val/{cfg.monitor}"
+    watching = cfg.patience or cfg.schedule == "plateau" or "monitor" in cfg.given
+    probed = "val" in run.splits and cfg.eval_every
+    require(probed or not watching, "--monitor, --patience and plateau need validation rows and --eval-every above 0")
+
+
+def start_training(run: Run, config: dict[str, Any]) -> None:
+    """Bring the model, the optimizer and the history to where the run stands."""
+    if run.cfg.init_from and not list_checkpoints(run):
+        run.files["init_from"].load(run.model, Path(run.cfg.init_from))
+    prepare_model(run)
+    prepare_optimizer(run)
+    for file in run.files.values():
+        if file is not run.task and hasattr(file, "attach"):
+            file.attach(run)
+    resume(run)
+    catch_signals(run)
+    if run.cfg.rank == 0:
+        open_folder(run, config)
+    log.info(f"training on {run.cfg.processes} x {run.device.type} into {run.out}")
+
+
+def train(run: Run, bar: tqdm) -> str:
+    """The loop. Returns why it ended."""
+    cfg, progress, fresh = run.cfg, run.progress, not list_checkpoints(run)
+    run.timed_from, run.now = progress.so_far, time.monotonic()
+    if fresh and cfg.eval_every:
+        probe(run)
+    status = outcome(run, asked_to_stop=False)
+    if fresh and status:
+        save_checkpoint(run)
+    while not status:
+        run.enter_phase(run, "data")
+        passes = run.batch_at(run, progress.step)
+        run.enter_phase(run, "train")
+        totals = train_step(run, passes)
+        progress.step += 1
+        if run.strategy:
+            totals = run.strategy.after_update(totals)
+        asked_to_stop, asked_to_save = totals.pop("_stop", None), totals.pop("_save", None)
+        log_update(run, totals, bar)
+        if cfg.eval_every and (progress.step % cfg.eval_every == 0 or progress.step == run.total_steps):
+            probe(run)
+        status = outcome(run, asked_to_stop)
+        save_if_due(run, status, asked_to_save)
+    finish_saving(run)
+    return status
+
+
+def conclude(run: Run, status: str) -> dict[str, Any]:
+    """Write the final weights, score the best ones, and write the summary."""
+    summary = {"status": status, "step": run.progress.step, "processes": run.cfg.processes}
+    summary["parameters"] = sum(parameter.numel() for parameter in run.model.parameters())
+    summary |= {f"train/{name}": run.progress.so_far.get(f"_{name}", [0])[0] for name in ("count", "skipped")}
+    if status != "stopped":
+        require(summary["train/count"], "the train split holds no targets; check the data")
+        sets = weight_sets(run)
+        for name in ["final", "best"] if run.progress.best_score == math.inf else ["final"]:
+            save_weights(run, name, sets)
+        gather(run)
+        scores, previews = score_best(run)
+        summary |= scores
+        record(run, {f"best/{name}": item for name, item in previews.items()})
+        log.info("".join(f"\n{name}:\n{text}\n" for name, text in previews.items() if isinstance(text, str)))
+    if run.cfg.rank == 0:
+        for name in ("best", "final") if status != "stopped" and hasattr(run.task, "export") else ():
+            run.task.export(plain_model(run, name), run.out / name, run.cfg, run.meta)
+        write_json(run.out / "summary.json", summary)
+        (run.out / "STOP").unlink(missing_ok=True)
+    return summary
+
+
+# ==== Housekeeping: settings, processes and files. A first reading can skip to `main`. ================================
+
+# ---- Settings ----
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+POSITIVE = r"steps|epochs|.*batch_size|(muon_)?lr|gamma|decay_share|threads|(log|preview)_every|keep|(max|timeout)_.*"
+BELOW_ONE = r"(val|test)_fraction|momentum|beta2|ema_decay|gamma"
+FOREIGN = (  # what the launcher can be asked for, and this script does not do
+    r"(deepspeed|megatron_lm|parallelism_config|offload_params|checkpointing|forward_prefetch)=true|ignored_modules"
+    r"|wrap_policy=(size|no)|(strategy|after_forward)=(no_shard|hybrid|[345])|strategy=(shard_grad|2)"
+)
+
+
+def read_settings(argv: list[str]) -> Run:
+    """Defaults < the task's DEFAULTS < the saved run, under --evaluate and --predict < YAML < flags."""
+    flags = read_flags(argv)
+    words = overlay(read_yaml(Path(" ".join(flags["config"]))) if "config" in flags else {}, flags)
+    for name, value in read_launcher().items():
+        require(words.setdefault(name, value) == value, f"{flag(name)} contradicts the launcher's {value[0]}; drop one")
+    kinds = get_type_hints(Config)
+    given = {name: convert(name, words[name], kinds[name]) for name in words if name in kinds}
+    training = not (given.get("evaluate") or "predict" in given)
+    saved = read_config(Path(given["out"]))["shaping"] if "out" in given and not training else {}
+    files = load_requested_files((saved | given).get("task"), given, training)
+    classes = [Config, *(file.Options for file in files.values() if hasattr(file, "Options"))]
+    defaults = defaults_of(files)
+    if words.keys() & {"h", "help"}:
+        exit_with_help(classes, defaults)
+    kinds = {name: kind for cls in classes for name, kind in get_type_hints(cls).items()}
+    for name in (defaults | words).keys() - kinds.keys():
+        raise ValueError(f"unknown setting {flag(name)}; is it {flag(*difflib.get_close_matches(name, kinds, 1, 0))}?")
+    given = {name: convert(name, words[name], kinds[name]) for name in words}
+    settings = {name: value for cls in classes for name, value in asdict(cls()).items()}
+    settings |= overlay(overlay(defaults, saved), given)
+    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, given=set(given))
+    check_settings(cfg, files["task"], given)
+    shaping = shaping_settings(settings, files)
+    name = digest({name: value for name, value in shaping.items() if value is not None})[:8]
+    cfg.out = cfg.out or f"runs/{Path(cfg.task or 'train').stem}-{name}"
+    return Run(cfg, files, settings, shaping)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_flags(argv: list[str]) -> dict[str, list[str]]:
+    """The words behind each flag. They get their types later, once the task has added its own flags."""
+    flags: dict[str, list[str]] = {}
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            name, *words = word.lstrip("-").split("=", 1)
+            flags[name.replace("-", "_")] = words
+        else:
+            require(flags, f"{word} is not a flag; see --help")
+            words.append(word)
+    return flags
+
+
+def read_yaml(path: Path) -> dict[str, list[str]]:
+    """The same from a file, as text, since YAML's own typing reads 1e-4 as a string and `no` as false."""
+    try:
+        tree = yaml.compose("".join(read_text(path)))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(tree, yaml.MappingNode):
+        raise ValueError(f"{path} must hold lines of `setting: value`")
+    flags = {}
+    for key, value in tree.value:
+        name, items = str(key.value).replace("-", "_"), value.value if value.id == "sequence" else [value]
+        require(all(item.id == "scalar" for item in items), f"{path} must hold lines of `setting: value`: see {name}")
+        require(name not in flags, f"{path} sets {name} 2 times; keep one")
+        require(name != "config", f"{path} cannot name another --config; join the two files")
+        flags[name] = [item.value for item in items if not item.tag.endswith("null")]
+    return {name: words for name, words in flags.items() if words}
+
+
+def read_launcher() -> dict[str, list[str]]:
+    """What `accelerate launch` was asked for, as flags of ours. What we cannot honour is refused."""
+    asked = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith(("ACCEL", "FSDP")))
+    with suppress(psutil.Error):  # some flags never reach the environment
+        command = psutil.Process(os.getppid()).cmdline()
+        if {"launch", "accelerate.commands.launch"} & set(command):
+            asked += " " + " ".join(command[: -len(sys.argv)])  # without this script and its own flags
+    asked = asked.lower().replace("-", "_")
+    if foreign := re.search(FOREIGN, asked):
+        raise ValueError(f"the launcher's {foreign[0]} is not supported; drop it")
+    accumulating = re.search(r"gradient_accumulation_steps[ =](?!1\b)", asked)
+    require(not accumulating, "drop the launcher's gradient_accumulation_steps; --micro-batch-size does its job")
+    alone = "WORLD_SIZE" not in os.environ and re.search(r"__num_processes[ =](?!1\b)", asked)
+    require(not alone, "the launcher ignored --num_processes; give it --config_file accelerate_config.yaml")
+    flags = {"mixed_precision": re.findall(r"accelerate_mixed_precision=(?!no)(\w+)", asked)}
+    flags["parallel"] = ["fsdp"] if os.environ.pop("ACCELERATE_USE_FSDP", "") == "true" else []
+    return {name: words for name, words in flags.items() if words}
+
+
+def convert(name: str, words: list[str], kind: Any) -> Any:
+    """Words as the first member of the type that they fit."""
+    members = get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
+    for member in members:
+        if (sequence := get_origin(member)) in (list, tuple):
+            return sequence(convert(name, [part], get_args(member)[0]) for word in words for part in word.split(","))
+        with suppress(ValueError, KeyError, TypeError):
+            [word] = words or (["true"] if member is bool else [])
+            if get_origin(member) is Literal:
+                return {str(choice): choice for choice in get_args(member)}[word]
+            return BOOLEANS[word.lower()] if member is bool else member(word)
+    wanted = [str(choice) for m in members if m is not NoneType for choice in get_args(m) or [m.__name__]]
+    raise ValueError(f"{flag(name)} takes {', '.join(wanted)}, not {' '.join(words) or 'nothing'}")
+
+
+def overlay(below: dict, above: dict) -> dict:
+    """Two layers of settings. A length above replaces the one below, whichever unit each is in."""
+    lengths = {"steps", "epochs"}
+    return {name: value for name, value in below.items() if not (name in lengths and lengths & above.keys())} | above
+
+
+def exit_with_help(classes: list[type], defaults: dict) -> None:
+    source = "".join(inspect.getsource(base) for cls in classes for base in cls.__mro__[-2::-1])
+    fields = re.findall(r"^    (\w+): (.*?)(?:  # (.*))?$", source, re.MULTILINE)
+    print(__doc__, *(f"{flag(name)} {kind}\n        {text}" for name, kind, text in fields), sep="\n")
+    print("\nThe task changes these defaults:", defaults)
+    sys.exit()
+
+
+def shaping_settings(settings: dict, files: dict[str, Any]) -> dict:
+    """Those that shape the result, and so name the run and must stay as they are."""
+    names = list(get_type_hints(Config))
+    free = set(names[names.index("out") :]).union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
+    if settings["patience"] or settings["schedule"] == "plateau":
+        free -= {"eval_every", "probe_rows"}
+    return {name: settings[name] for name in sorted(settings.keys() - free)}
+
+
+def check_settings(cfg: Any, task: Any, given: dict) -> None:
+    for name in ("load_data", "build_model", "run_batch"):
+        require(hasattr(task, name), f"the task has no function {name}; add it")
+    for name in get_type_hints(Config):
+        if isinstance(number := getattr(cfg, name), int | float):
+            require(0 <= number < math.inf, f"{flag(name)} must be 0 or more, not {number}")
+            require(number > 0 or not re.fullmatch(POSITIVE, name), f"{flag(name)} must be above 0")
+            require(number < 1 or not re.fullmatch(BELOW_ONE, name), f"{flag(name)} must be below 1")
+    require(cfg.val_fraction + cfg.test_fraction < 1, "--val-fraction and --test-fraction leave no rows to train on")
+    require(not cfg.strategy or cfg.parallel == "ddp", f"--strategy cannot be combined with --parallel {cfg.parallel}")
+    needs = {  # a setting that would have no effect is refused
+        "steps": (not cfg.epochs, "no --epochs beside it"),
+        "evaluate": (cfg.predict is None, "no --predict beside it"),
+        "predict": (hasattr(task, "predict"), "a task with a function predict"),
+        "profile": (not cfg.evaluate and cfg.predict is None, "a run that trains"),
+        "optimizer": (not hasattr(task, "build_optimizer"), "a task without its own build_optimizer"),
+        "schedule": (not hasattr(task, "learning_rate"), "a task without its own learning_rate"),
+        "muon_lr": (cfg.optimizer == "muon", "--optimizer muon"),
+        "beta2": (cfg.optimizer != "sgd", "--optimizer adamw or muon"),
+        "scale_betas": (cfg.base_batch_size, "--base-batch-size"),
+        "bn_batches": (cfg.ema_decay or cfg.strategy, "--ema-decay or --strategy"),
+        "peak_tflops": (hasattr(task, "flops_per_row"), "a task with flops_per_row"),
+        "milestones": (cfg.schedule == "step", "--schedule step"),
+        "gamma": (cfg.schedule in ("step", "plateau"), "--schedule step or plateau"),
+        "plateau_patience": (cfg.schedule == "plateau", "--schedule plateau"),
+        "warmup_steps": (cfg.schedule != "onecycle", "another schedule than onecycle"),
+        "final_lr": (cfg.final_lr <= cfg.lr and cfg.schedule != "onecycle", "to be at most --lr, and no onecycle"),
+        "decay_share": (cfg.schedule == "wsd" and cfg.decay_share <= 1, "--schedule wsd, and to be at most 1"),
+    }
+    for name, (met, need) in needs.items():
+        require(met or given.get(name) in (None, 0), f"{flag(name)} needs {need}")
+
+
+# ---- Tasks, strategies and extras ----
+
+
+def load_requested_files(task: str | None, given: dict, training: bool) -> dict[str, Any]:
+    """The task, and the other files that the settings ask for. Each may add flags of its own."""
+    files = {"task": load_file("tasks", task) if task else sys.modules[__name__]}
+    asked = defaults_of(files) | given if training else given  # a trained run needs none that its defaults ask for
+    if asked.get("strategy"):
+        files["replicas"] = load_file("strategies", "replicas")
+        files["strategy"] = load_file("strategies", asked["strategy"])
+        asked = defaults_of(files) | given if training else given
+    extras = {
+        "init_from": asked.get("init_from"),
+        "shards": asked.get("shards"),
+        "schedules": asked.get("schedule") in ("cosine-step", "step", "onecycle", "plateau"),
+        "zero": asked.get("parallel") == "zero",
+        "cuda_graphs": asked.get("cuda_graphs"),
+        "auto_micro_batch": asked.get("micro_batch_size") == "auto",
+        "loader_workers": asked.get("workers"),
+        "batchnorm": asked.get("bn_batches"),
+        "profiling": asked.get("profile"),
+        "wandb_tracker": "wandb" in asked.get("trackers", []),
+    }
+    return {name: load_file("extras", name) for name, wanted in extras.items() if wanted} | files
+
+
+def load_file(folder: str, name: str) -> Any:
+    """Import a task, strategy or extra, by its name in that folder or by its path."""
+    home, by_path = Path(__file__).parent, name.endswith(".py")
+    path = Path(name).resolve() if by_path else home / folder / f"{name.replace('-', '_')}.py"
+    require(path.is_file(), f"there is no {path}; check the name, or copy {folder}/{path.name} from trueloop")
+    sys.modules.setdefault("train", sys.modules[__name__])  # so that `import train` finds this very run
+    for place in (home, path.parent) if by_path else (home,):  # so that the file can import its neighbours
+        if str(place) not in sys.path:
+            sys.path.append(str(place))
+    module = f"{folder}.{path.stem}_file" if by_path else f"{folder}.{path.stem}"
+    if by_path or module not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(module, path)
+        sys.modules[module] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[module])
+    return sys.modules[module]
+
+
+def defaults_of(files: dict[str, Any]) -> dict:
+    """Of two files, the one loaded later wins."""
+    return {name: value for file in files.values() for name, value in getattr(file, "DEFAULTS", {}).items()}
+
+
+# ---- Processes ----
+
+
+@contextmanager
+def processes(run: Run) -> Iterator[None]:
+    """At the end, all that holds a process group must go first, or gloo's threads can abort or hang the exit."""
+    start_processes(run)
+    with run.cleanup, run.writer:
+        yield
+        gather(run)
+    accelerator = run.accelerator
+    getattr(run.mesh, "_pg_registry", {}).clear()  # DTensor's caches keep the mesh for good
+    vars(run).clear()
+    accelerator.free_memory()
+    while dist.is_initialized() and gc.collect():  # FSDP's cycles come apart in several rounds
+        pass
+    accelerator.end_training()
+    accelerator.state._reset_state(reset_partial_state=True)  # so that main() can be called again
+
+
+def start_processes(run: Run) -> None:
+    cfg = run.cfg
+    if int(os.getenv("SLURM_STEP_NUM_TASKS", "1")) > 1 and "RANK" not in os.environ:
+        load_file("extras", "slurm").export_rank()
+    cpu = os.getenv("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available()
+    neighbours = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    if int(os.getenv("WORLD_SIZE", "1")) > 1:
+        sharing = cfg.strategy and neighbours > torch.cuda.device_count()  # a GPU, which NCCL cannot do
+        join_peers(run, "gloo" if cpu or sharing else "nccl")
+    # Looking for unused parameters also keeps DDP's buckets fixed, and so its sums the same after a resume.
+    ddp = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+    run.accelerator = accelerate.Accelerator(cpu=cpu, mixed_precision=cfg.mixed_precision, kwargs_handlers=[ddp])
+    # Accelerate ignores fp16 on a CPU, and its scaler misses a fused optimizer's overflow. train_step scales instead.
+    run.accelerator.native_amp, run.accelerator.scaler = cfg.mixed_precision != "no", None
+    run.device = CPU if cpu else run.accelerator.device
+    cfg.rank, cfg.processes = run.accelerator.process_index, run.accelerator.num_processes
+    torch.set_num_threads(cfg.threads or default_threads(neighbours))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    log.handlers, log.propagate = [Console(logging.INFO)] if cfg.rank == 0 else [], False
+    log.setLevel(logging.DEBUG)
+
+
+def join_peers(run: Run, backend: str) -> None:
+    """Before Accelerate does, since after a restart it would dial the dead processes' addresses."""
+    timeout = timedelta(minutes=run.cfg.timeout_minutes)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    run.group, run.writer_group = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+
+
+def default_threads(neighbours: int) -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):  # a scheduler may grant fewer
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    asked = int(os.getenv("OMP_NUM_THREADS", "1"))  # the launcher sets 1 when nobody asked
+    return asked if asked > 1 else max(cores // neighbours, 1)
+
+
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage())  # keeps clear of the progress bar
+        sys.stdout.flush()
+
+
+# ---- Files ----
+
+
+def digest(*things: Any) -> str:
+    """A short hash of values, and of the content of files."""
+    hashed = hashlib.sha256()
+    for thing in things:
+        if isinstance(thing, Path):
+            with thing.open("rb") as file:
+                thing = hashlib.file_digest(file, "sha256").hexdigest()
+        hashed.update(repr(thing).encode())
+    return hashed.hexdigest()[:16]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write. It takes the place of `path` only once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file)
+        draft.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, default=str) + "\n")
+
+
+def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
+    with path.open(encoding=encoding or encoding_of(path)) as file:
+        yield from iter(lambda: file.read(1 << 24), "")
+
+
+def encoding_of(path: Path) -> str:
+    """The first encoding in which all of the file is text."""
+    with path.open("rb") as file:
+        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
+        with suppress(UnicodeError):
+            if not any("\0" in piece for piece in read_text(path, encoding)):
+                return encoding
+    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
 
 
 # ---- The run folder ----
@@ -1295,15 +1477,9 @@ def read_config(out: Path) -> dict[str, Any]:
     return saved
 
 
-def printed(run: Run, split: Any) -> str:
-    """The first and the last row, to the few digits on which all machines agree, without addresses or devices."""
-    reseed(run.device, "printed")
-    return re.sub(r"0x\w+|, device='\S+'", "", str(fetch_rows(run, split, [0, len(split) - 1]))) if len(split) else ""
-
-
 def describe_run(run: Run) -> dict[str, Any]:
     """The content of config.json. The data is known by its file, its meta, its sizes and a few rows."""
-    facts = [Path(run.cfg.data) if os.path.isfile(run.cfg.data or "") else None, run.meta]
+    facts: list = [Path(run.cfg.data) if os.path.isfile(run.cfg.data or "") else None, run.meta]
     facts += [(name, len(split), printed(run, split)) for name, split in sorted(run.splits.items())]
     data = sorted(set(gather(run, digest(*facts))))
     require(len(data) == 1 or run.cfg.shards, "the processes loaded different data; see --shards own")
@@ -1311,6 +1487,12 @@ def describe_run(run: Run) -> dict[str, Any]:
     config = {"format_version": 1, "settings": run.settings, "shaping": run.shaping, "total_steps": run.total_steps}
     config["versions"] = {module.__name__: module.__version__ for module in (torch, accelerate, np)}
     return json.loads(json.dumps(config | {"data": data, "model": model}, default=str))
+
+
+def printed(run: Run, split: Any) -> str:
+    """The first and the last row, to the few digits on which all machines agree, without addresses or devices."""
+    reseed(run.device, "printed")
+    return re.sub(r"0x\w+|, device='\S+'", "", str(fetch_rows(run, split, [0, len(split) - 1]))) if len(split) else ""
 
 
 def earlier_result(run: Run, config: dict[str, Any]) -> dict[str, Any] | None:
@@ -1330,109 +1512,6 @@ def earlier_result(run: Run, config: dict[str, Any]) -> dict[str, Any] | None:
         return summary
     require(list_checkpoints(run) or not (run.out / "final").exists(), f"{run.out} has no checkpoint to extend")
     return None
-
-
-# ---- The run ----
-
-
-def plan_run(run: Run) -> None:
-    """Fill in the settings that depend on the length of the run."""
-    cfg = run.cfg
-    total = run.total_steps = cfg.steps or (cfg.epochs or 1) * run.steps_per_epoch
-    if cfg.eval_every is None or ("epochs" in cfg.given and "eval_every" not in cfg.given):
-        cfg.eval_every = math.ceil(total / 10) if cfg.steps else run.steps_per_epoch
-    cfg.checkpoint_every = math.ceil(total / 10) if cfg.checkpoint_every is None else cfg.checkpoint_every
-    cfg.log_every = cfg.log_every or min(math.ceil(total / 100), 100)
-    cfg.warmup_steps = round(cfg.warmup_steps * total if cfg.warmup_steps < 1 else cfg.warmup_steps)
-    cfg.monitor = cfg.monitor if "/" in cfg.monitor else f"val/{cfg.monitor}"
-    watching = cfg.patience or cfg.schedule == "plateau" or "monitor" in cfg.given
-    probed = "val" in run.splits and cfg.eval_every
-    require(probed or not watching, "--monitor, --patience and plateau need validation rows and --eval-every above 0")
-
-
-def wishes(run: Run) -> Totals:
-    """Whether this process wants to stop or to save. It rides on the update's totals, so all act at the same step."""
-    cfg = run.cfg
-    if run.saving and run.saving.done():
-        finish_saving(run)
-    late = cfg.max_minutes and run.now - run.started > 60 * cfg.max_minutes
-    if run.signalled or late or (cfg.rank == 0 and os.access(f"{cfg.out}/STOP", os.F_OK)):
-        return {"_stop": (1, 0)}
-    return {"_save": (1, 0)} if 0 < 60 * cfg.checkpoint_minutes < run.now - run.saved_at else {}
-
-
-def catch_signals(run: Run) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        previous = signal.signal(number, lambda *_: setattr(run, "signalled", True))
-        run.cleanup.callback(signal.signal, number, previous)
-
-
-def outcome(run: Run, asked_to_stop: Any) -> str | None:
-    cfg, progress = run.cfg, run.progress
-    if progress.step >= run.total_steps:
-        return "finished"
-    if 0 < cfg.patience <= progress.probes_since_best:
-        return "early-stopped"
-    return "stopped" if asked_to_stop or (cfg.stop_at is not None and progress.step >= cfg.stop_at) else None
-
-
-def train(run: Run, bar: tqdm) -> str:
-    """The loop. Returns why it ended."""
-    cfg, progress = run.cfg, run.progress
-    run.timed_from, run.now = progress.so_far, time.monotonic()
-    if cfg.eval_every and not list_checkpoints(run):
-        run.enter_phase(run, "eval")
-        probe(run)
-    if (status := outcome(run, False)) and not list_checkpoints(run):
-        save_checkpoint(run)
-    while not status:
-        run.enter_phase(run, "data")
-        passes = run.batch_at(run, progress.step)
-        run.enter_phase(run, "train")
-        totals = train_step(run, passes)
-        step = progress.step = progress.step + 1
-        totals = run.strategy.after_update(totals) if run.strategy else totals
-        stop, save, last = totals.pop("_stop", None), totals.pop("_save", None), step == run.total_steps
-        counts: Totals = {name: totals.pop(name) for name in ("_rows", "_count", "_skipped") if name in totals}
-        progress.so_far, progress.window = add_up(progress.so_far, counts), add_up(progress.window, totals)
-        bar.update()
-        if "_rows" in counts and (last or step // cfg.log_every > progress.logged_at // cfg.log_every):
-            log_training(run, bar)
-        if cfg.eval_every and (last or step % cfg.eval_every == 0):
-            run.enter_phase(run, "eval")
-            probe(run)
-        status = outcome(run, stop)
-        periodic = cfg.checkpoint_every and (status or step % cfg.checkpoint_every == 0)
-        if periodic or save or status == "stopped" or step in (cfg.keep_steps or []):
-            run.enter_phase(run, "save")
-            save_checkpoint(run)
-        elif cfg.checkpoint_every and not (run.snapshot or run.saving or run.strategy):
-            run.saving = run.writer.submit(take_snapshot, run, training_state(run))  # only to have its memory ready
-    finish_saving(run)
-    return status
-
-
-def conclude(run: Run, status: str) -> dict[str, Any]:
-    """Write the final weights, score the best ones, and write the summary."""
-    summary = {"status": status, "step": run.progress.step, "processes": run.cfg.processes}
-    summary["parameters"] = sum(parameter.numel() for parameter in run.model.parameters())
-    summary |= {f"train/{name}": run.progress.so_far.get(f"_{name}", [0])[0] for name in ("count", "skipped")}
-    if status != "stopped":
-        require(summary["train/count"], "the train split holds no targets; check the data")
-        sets = weight_sets(run)
-        for name in ["final", "best"] if run.progress.best_score == math.inf else ["final"]:
-            save_weights(run, name, sets)
-        gather(run)
-        scores, previews = score_best(run)
-        summary |= scores
-        record(run, {f"best/{name}": item for name, item in previews.items()})
-        log.info("".join(f"\n{name}:\n{text}\n" for name, text in previews.items() if isinstance(text, str)))
-    if run.cfg.rank == 0:
-        for name in ("best", "final") if status != "stopped" and hasattr(run.task, "export") else ():
-            run.task.export(plain_model(run, name), run.out / name, run.cfg, run.meta)
-        write_json(run.out / "summary.json", summary)
-        (run.out / "STOP").unlink(missing_ok=True)
-    return summary
 
 
 def plain_model(run: Run, folder: str) -> nn.Module:
@@ -1472,20 +1551,7 @@ def use_saved_run(run: Run) -> dict[str, Any]:
     return scores
 
 
-def start_training(run: Run, config: dict[str, Any]) -> None:
-    """Bring the model, the optimizer and the history to where the run stands."""
-    if run.cfg.init_from and not list_checkpoints(run):
-        run.files["init_from"].load(run.model, Path(run.cfg.init_from))
-    prepare_model(run)
-    prepare_optimizer(run)
-    for name, file in run.files.items():
-        if name != "task" and hasattr(file, "attach"):
-            file.attach(run)
-    resume(run)
-    catch_signals(run)
-    if run.cfg.rank == 0:
-        open_folder(run, config)
-    log.info(f"training on {run.cfg.processes} x {run.device.type} into {run.out}")
+# ---- A whole run ----
 
 
 def main(argv: list[str]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def prepare_data(run: Run) -> None:
 
 def require_same_everywhere(run: Run, names: list[str]) -> None:
     """The processes score a split together, each a part of it, and build one model from meta."""
-    facts = {f"{name} split": (len(run.splits[name]), printed(run, run.splits[name])) for name in names}
+    facts: dict = {f"{name} split": (len(run.splits[name]), printed(run, run.splits[name])) for name in names}
     facts["meta"] = run.meta
     everyone = gather(run, facts)
     for name in sorted(set().union(*everyone)):

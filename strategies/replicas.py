@@ -7,7 +7,7 @@ from typing import Any
 from strategies import averaging, checkpoints, measurements
 from strategies.agreement import WISHES, Agreement
 from strategies.replica import Replica
-from train import Run, Totals, add_up, gather, load_file, means, record, require, update_ema
+from train import Run, Totals, add_up, gather, means, record, require, update_ema
 
 DEFAULTS = {"bn_batches": 20}
 
@@ -103,10 +103,7 @@ class Replicas:
         return add_up(*gather(self.run, {name: unreported.pop(name) for name in ("_count", "_skipped")}))
 
     def weight_sets(self) -> dict[str, Any]:
-        run, sets = self.run, averaging.weight_sets(self.replica)
-        if run.cfg.bn_batches and "batchnorm" not in run.files:  # train.py loads it only for a flag that was given
-            return load_file("extras", "batchnorm").reestimate(run, sets)
-        return sets
+        return averaging.weight_sets(self.replica)
 
     def checkpoint_state(self) -> dict[str, Any]:
         self.ledger.moved_buffers |= self.buffers.moved()

@@ -53,6 +53,7 @@ def test_booleans():
         ("lr: [1, 2]", "--lr takes float"),
         ("data: {path: x}", "c.yaml must hold"),
         ("lr: [", "c.yaml"),
+        ("config: base.yaml", "cannot name another --config"),
     ],
 )
 def test_bad_yaml(tmp_path, content, message):
@@ -104,6 +105,20 @@ def test_refusals(tmp_path, flags, message):
     assert not (tmp_path / "final").exists()
 
 
+def test_evaluate_false_trains(tmp_path):
+    assert run(*toy(tmp_path, "--evaluate false"))["status"] == "finished"
+    with pytest.raises(ValueError, match="--profile needs a run that trains"):
+        run("--out", tmp_path, "--evaluate --profile")
+
+
+def test_a_tasks_options_are_typed(tmp_path):
+    fields = ["sizes: tuple[int, ...] = ()", "rates: list[float] | None = None", "bits: Literal[4, 8] = 8"]
+    source = "from typing import Literal\nfrom toy_task import *\n@dataclass\nclass Options(Options):\n    "
+    (tmp_path / "task.py").write_text(source + "\n    ".join(fields))
+    cfg = settings("--task", tmp_path / "task.py", "--sizes 3 4 --rates 1,1e-2 --bits 4")
+    assert (cfg.sizes, cfg.rates, cfg.bits) == ((3, 4), [1.0, 0.01], 4)
+
+
 @pytest.mark.parametrize("result", ["loss", "{'loss': loss}", "{'mse': (loss, 1)}", "{'loss': (loss.repeat(2), 2)}"])
 def test_run_batch_must_return_pairs_and_the_mended_task_may_use_the_folder(tmp_path, result):
     body = f"def run_batch(model, batch, cfg):\n    loss = model(batch[1]).sum()\n    return {result}"
@@ -130,6 +145,17 @@ def test_the_launchers_settings_are_honoured_or_refused(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(ValueError, match=name.split("_")[-1].lower()):
             patch.setenv(name, value)
             settings()
+
+
+def test_the_scripts_own_flags_are_not_taken_for_the_launchers(monkeypatch):
+    script = ["train.py", "--data", "gradient_checkpointing=true.txt"]
+    monkeypatch.setattr("sys.argv", script)
+    monkeypatch.setattr("psutil.Process.cmdline", lambda _: ["accelerate", "launch", *script])
+    assert settings(*script[1:]).data == script[2]
+    launcher = ["accelerate", "launch", "--gradient_accumulation_steps", "2"]
+    monkeypatch.setattr("psutil.Process.cmdline", lambda _: [*launcher, *script])
+    with pytest.raises(ValueError, match="drop the launcher's gradient_accumulation_steps"):
+        settings(*script[1:])
 
 
 def test_the_default_folder_follows_the_settings_that_shape_the_result():
