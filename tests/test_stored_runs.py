@@ -1,0 +1,28 @@
+"""Run folders of format 1 keep opening. Those in format-1/ stand for users' and are never written anew."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import assert_close, curve, run, weights
+from safetensors.torch import load_file
+
+STOPPED_AT_5 = {"stopped": "", "diloco": "--strategy diloco --sync-every 3"}  # the second inside a round
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("out", STOPPED_AT_5)
+def test_a_stored_run_goes_on_to_the_weights_of_an_unbroken_one(out, capsys):
+    run("--task task.py --out", out, STOPPED_AT_5[out])
+    assert "resuming from" in capsys.readouterr().out
+    assert_close(weights(out), load_file(f"{out}-unbroken.safetensors"))
+    assert list(curve(out, "val/loss")) == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("out", STOPPED_AT_5)
+def test_stored_weights_score_as_they_did(out):
+    assert run("--evaluate --out", out)["test/loss"] == pytest.approx(0.21626979)
