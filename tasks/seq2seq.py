@@ -32,7 +32,7 @@ class Options(TableOptions):
     max_tokens: int = 1024  # a longer source or target is refused
     layers: int = 2  # blocks in the encoder, and as many in the decoder
     width: int = 96  # size of the residual stream
-    heads: int = 4  # attention heads
+    heads: int = 2  # attention heads
     dropout: float = 0.0  # on the output of each attention and MLP
     label_smoothing: float = 0.1  # in training only
 
