@@ -691,6 +691,11 @@ def plain(value: Any) -> Any:
 # ---- Evaluation ----
 
 
+def probe_is_due(run: Run) -> bool:
+    every, step = run.cfg.eval_every, run.progress.step
+    return every > 0 and (step % every == 0 or step == run.total_steps)
+
+
 def probe(run: Run) -> None:
     """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
     run.enter_phase(run, "eval")
@@ -1084,7 +1089,7 @@ def train(run: Run, bar: tqdm) -> str:
             totals = run.strategy.after_update(totals)
         asked_to_stop, asked_to_save = totals.pop("_stop", None), totals.pop("_save", None)
         log_update(run, totals, bar)
-        if cfg.eval_every and (progress.step % cfg.eval_every == 0 or progress.step == run.total_steps):
+        if probe_is_due(run):
             probe(run)
         status = outcome(run, asked_to_stop)
         save_if_due(run, status, asked_to_save)
@@ -1326,7 +1331,7 @@ def load_file(folder: str, name: str) -> Any:
 
 
 def defaults_of(files: dict[str, Any]) -> dict:
-    """Of two files, the one loaded later wins."""
+    """A strategy's override the task's, since it comes later in `files`."""
     return {name: value for file in files.values() for name, value in getattr(file, "DEFAULTS", {}).items()}
 
 

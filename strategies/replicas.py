@@ -7,7 +7,7 @@ from typing import Any
 from strategies import averaging, checkpoints, measurements
 from strategies.agreement import WISHES, Agreement
 from strategies.replica import Replica
-from train import Run, Totals, add_up, gather, means, record, require, update_ema
+from train import Run, Totals, add_up, gather, means, probe_is_due, record, require, update_ema
 
 DEFAULTS = {"bn_batches": 20}
 
@@ -75,8 +75,7 @@ class Replicas:
     def meet(self, synced: bool, asked_to_stop: bool) -> Totals:
         """Pool the totals where the processes wait for each other anyway: at syncs, probes and stops."""
         run, cfg, step = self.run, self.run.cfg, self.run.progress.step
-        last = step == run.total_steps
-        probing = bool(cfg.eval_every) and (last or step % cfg.eval_every == 0)
+        last, probing = step == run.total_steps, probe_is_due(run)
         # Rounds of one update would write rows at every step, so they keep to --log-every.
         logging = synced and (last or step - self.ledger.round_start > 1 or step % cfg.log_every == 0)
         if probing or logging:
