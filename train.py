@@ -12,7 +12,6 @@ import copy
 import csv
 import difflib
 import gc
-import hashlib
 import importlib.util
 import inspect
 import json
@@ -31,7 +30,7 @@ import traceback
 import warnings
 import zlib
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
@@ -58,6 +57,13 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
+
+from trueloop.encoding import read_text
+from trueloop.files import digest, replacing, write_json
+from trueloop.messages import Console
+from trueloop.text.sampling import sample
+from trueloop.text.tokens import TextOptions, load_tokens, vocabulary_size
+from trueloop.text.windows import Windows
 
 Totals = dict[str, tuple[Any, Any]]  # name -> (sum, count); names led by "_" are added up, but not logged
 Passes = list[tuple[Any, int]]  # one process's part of a batch: (micro-batch, how many of its rows count)
@@ -140,7 +146,7 @@ class Config:
 
 
 @dataclass
-class Options:
+class Options(TextOptions):
     """The task's own flags."""
 
     context: int = 64  # bytes that the model sees at once
@@ -149,57 +155,16 @@ class Options:
     heads: int = 4  # attention heads
     dropout: float = 0.0  # on each block's two outputs
     token_shift: bool = True  # half of each MLP's input comes from the byte before, which speeds early learning
-    text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
 
 
 DEFAULTS = {"steps": 300, "optimizer": "muon", "lr": 0.01, "schedule": "wsd", "decay_share": 0.6}
 DEFAULTS |= {"val_fraction": 0.02, "test_fraction": 0.02, "eval_every": 100, "probe_rows": 32, "preview_every": 4}
 
 
-def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
-    """Text as UTF-8, written to a cache once and memory-mapped."""
-    path = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"), "trueloop", f"{key}.bin")
-    if not path.exists():
-        with replacing(path) as draft, draft.open("wb") as file:
-            file.writelines(piece.encode() for piece in pieces)
-    return np.memmap(path, mode="r") if path.stat().st_size else np.zeros(0, np.uint8)
-
-
-@dataclass
-class Windows:
-    """Text cut into rows so that each byte after the first is a target exactly once."""
-
-    text: np.ndarray
-    context: int
-
-    def __len__(self) -> int:
-        return math.ceil((len(self.text) - 1) / self.context)
-
-    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
-        places = np.array(rows)[:, None] * self.context + np.arange(self.context + 1)
-        window = self.text.take(places, mode="clip").astype(np.int64)
-        targets = np.where(places < len(self.text), window, -100)  # the last row is padded
-        return torch.from_numpy(window[:, :-1]), torch.from_numpy(targets[:, 1:])
-
-
 def load_data(cfg: Any) -> tuple[dict[str, Any], dict]:
     """The splits ("train", optionally "val" and "test"), and JSON facts to save beside the weights."""
-    require(cfg.context > 0, "--context must be above 0")
-    files = [Path(cfg.data)] if cfg.data else sorted(Path(os.__file__).parent.glob("*.py"))
-    if files[0].is_file() and files[0].suffix.lower() not in (".json", ".jsonl", ".parquet"):
-        sources = {"train": (digest(*files), (piece for path in files for piece in read_text(path)))}
-    else:
-        sources = load_file("extras", "text_sources").find(cfg)
-    texts = {name: map_bytes(key, pieces) for name, (key, pieces) in sources.items()}
-    size = len(texts["train"])
-    for name, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
-        if fraction and name not in texts:
-            texts["train"], texts[name] = np.split(texts["train"], [-math.ceil(size * fraction)])
-    for name, text in texts.items():
-        least = cfg.context + 1 if name == "train" and not cfg.evaluate else 2
-        require(len(text) >= least, f"{cfg.data} is empty or too short: {name} has {len(text)} of {least} bytes needed")
-    hashes = {name: key for name, (key, _) in sources.items()}  # so that a resume notices other text
-    return {name: Windows(text, cfg.context) for name, text in texts.items()}, hashes
+    tokens, meta = load_tokens(cfg)
+    return {name: Windows(tokens[name], cfg.context) for name in tokens}, meta
 
 
 class Block(nn.Module):
@@ -229,11 +194,11 @@ def norm(x: Tensor) -> Tensor:
 
 
 class GPT(nn.Module):
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: Any, vocabulary: int = 256) -> None:
         super().__init__()
-        self.embed = nn.Embedding(256, cfg.width)
+        self.embed = nn.Embedding(vocabulary, cfg.width)
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.layers))
-        self.head = nn.Linear(cfg.width, 256, bias=False)
+        self.head = nn.Linear(cfg.width, vocabulary, bias=False)
         angles = torch.arange(cfg.context)[:, None, None] * torch.logspace(0, -3, cfg.width // cfg.heads // 2)
         self.angles = nn.Buffer(torch.cat([-angles, angles], dim=-1), persistent=False)
 
@@ -247,7 +212,7 @@ class GPT(nn.Module):
 def build_model(cfg: Any, meta: dict) -> nn.Module:
     require(min(cfg.layers, cfg.width, cfg.heads) > 0, "--layers, --width and --heads must be above 0")
     require(cfg.width % (2 * cfg.heads) == 0, "--width must be a multiple of twice --heads")
-    return GPT(cfg)
+    return GPT(cfg, vocabulary_size(meta))
 
 
 def run_batch(model: nn.Module, batch: Any, cfg: Any) -> Totals:
@@ -266,11 +231,7 @@ def flops_per_row(cfg: Any, meta: dict) -> float:
 
 
 def preview(model: Any, batch: Any, totals: Totals, cfg: Any, meta: dict) -> dict[str, str]:
-    tokens = list((cfg.predict or "\n").encode())
-    for _ in range(160):
-        logits = model(torch.tensor([tokens[-cfg.context :]], device=model.angles.device))[0, -1]
-        tokens.append(int((logits.float().nan_to_num() / 0.8).softmax(-1).multinomial(1)))
-    return {"sample": re.sub(r"[\x00-\x08\x0b-\x1f]", "?", bytes(tokens).decode(errors="replace"))}
+    return {"sample": sample(model, cfg, meta)}
 
 
 def predict(model: nn.Module, cfg: Any, meta: dict) -> None:
@@ -1154,7 +1115,7 @@ def read_settings(argv: list[str]) -> Run:
     given = {name: convert(name, words[name], kinds[name]) for name in words}
     settings = {name: value for cls in classes for name, value in asdict(cls()).items()}
     settings |= overlay(overlay(defaults, saved), given)
-    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, given=set(given))
+    cfg = SimpleNamespace(**settings, rank=0, processes=1, meta=None, new_data=False, run_format=2, given=set(given))
     check_settings(cfg, files["task"], given)
     shaping = shaping_settings(settings, files)
     name = digest({name: value for name, value in shaping.items() if value is not None})[:8]
@@ -1182,7 +1143,7 @@ def read_flags(argv: list[str]) -> dict[str, list[str]]:
 def read_yaml(path: Path) -> dict[str, list[str]]:
     """The same from a file, as text, since YAML's own typing reads 1e-4 as a string and `no` as false."""
     try:
-        tree = yaml.compose("".join(read_text(path)))
+        tree = yaml.compose(read_text(path))
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(tree, yaml.MappingNode):
@@ -1376,7 +1337,7 @@ def start_processes(run: Run) -> None:
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    log.handlers, log.propagate = [Console(logging.INFO)] if cfg.rank == 0 else [], False
+    log.handlers, log.propagate = [Console()] if cfg.rank == 0 else [], False
     log.setLevel(logging.DEBUG)
 
 
@@ -1395,63 +1356,6 @@ def default_threads(neighbours: int) -> int:
         cores = min(cores, len(os.sched_getaffinity(0)))
     asked = int(os.getenv("OMP_NUM_THREADS", "1"))  # the launcher sets 1 when nobody asked
     return asked if asked > 1 else max(cores // neighbours, 1)
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage())  # keeps clear of the progress bar
-        sys.stdout.flush()
-
-
-# ---- Files ----
-
-
-def digest(*things: Any) -> str:
-    """A short hash of values, and of the content of files."""
-    hashed = hashlib.sha256()
-    for thing in things:
-        if isinstance(thing, Path):
-            with thing.open("rb") as file:
-                thing = hashlib.file_digest(file, "sha256").hexdigest()
-        hashed.update(repr(thing).encode())
-    return hashed.hexdigest()[:16]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft to write. It takes the place of `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file)
-        draft.replace(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, default=str) + "\n")
-
-
-def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    with path.open(encoding=encoding or encoding_of(path)) as file:
-        yield from iter(lambda: file.read(1 << 24), "")
-
-
-def encoding_of(path: Path) -> str:
-    """The first encoding in which all of the file is text."""
-    with path.open("rb") as file:
-        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeError):
-            if not any("\0" in piece for piece in read_text(path, encoding)):
-                return encoding
-    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
 
 
 # ---- The run folder ----

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tasks import classification, pretrained
-from tasks.batching import TokenRows, rows_a_pass
-from tasks.predictions import write_predictions
-from tasks.table import count, listing, log
-from tasks.tables import Table, TableOptions, digest, load_splits, read_table
+from trueloop import classification
+from trueloop.batching import TokenRows, rows_a_pass
+from trueloop.language import pretrained
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
+from trueloop.tables.table import count, listing, log
 
 PADDING = -1  # in a batch; the model's own id for it may also occur in a text
 CALL_COST = 100  # on a CPU, one more call of the model costs about as much as this many tokens

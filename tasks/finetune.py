@@ -13,13 +13,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from tasks import corpus, pretrained
-from tasks.batching import TokenRows, rows_a_pass
-from tasks.corpus import IGNORED, Sequences
-from tasks.encoding import read_text
-from tasks.predictions import write_predictions
-from tasks.table import count, log
-from tasks.tables import TableOptions, read_table
+from trueloop.batching import TokenRows, rows_a_pass
+from trueloop.encoding import read_text
+from trueloop.language import corpus, pretrained
+from trueloop.language.corpus import IGNORED, Sequences
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import TableOptions, read_table
+from trueloop.tables.table import count, log
 
 TEXT_CONTEXT, PAIR_CONTEXT = 128, 1024
 

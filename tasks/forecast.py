@@ -13,12 +13,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from tasks.charts import line_chart
-from tasks.predictions import write_predictions
-from tasks.series import plan_series, read_series, split_ends
-from tasks.table import fold, log, suggest
-from tasks.tables import TableOptions, digest, read_sources, read_table
-from tasks.timeline import steps_from
+from trueloop.charts import line_chart
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import TableOptions, digest, read_sources, read_table
+from trueloop.tables.series import plan_series, read_series, split_ends
+from trueloop.tables.table import fold, log, suggest
+from trueloop.tables.timeline import steps_from
 
 TRUTH, FORECAST = (0.3, 0.3, 0.3), (0.9, 0.35, 0.0)  # colors in the preview
 

@@ -12,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks import classification, image_sets
-from tasks.augmentation import augment, mixup
-from tasks.batching import rows_a_pass
-from tasks.image_sets import Picture
-from tasks.optional import require
-from tasks.predictions import write_predictions
-from tasks.table import count, listing, log
-from tasks.tables import split_rows
-from tasks.vision_models import ResNet, ViT
+from trueloop import classification
+from trueloop.batching import rows_a_pass
+from trueloop.images import image_sets
+from trueloop.images.augmentation import augment, mixup
+from trueloop.images.image_sets import Picture
+from trueloop.images.vision_models import ResNet, ViT
+from trueloop.optional import require
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import split_rows
+from trueloop.tables.table import count, listing, log
 
 MAX_IMAGE_SIZE = 2048
 OWN_MODELS = ("resnet", "vit")

@@ -12,11 +12,11 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from tasks.batching import TokenRows, rows_a_pass
-from tasks.encoder_decoder import END, PAD, START, UNKNOWN, EncoderDecoder
-from tasks.predictions import write_predictions
-from tasks.table import count, log
-from tasks.tables import Table, TableOptions, digest, load_splits, read_table
+from trueloop.batching import TokenRows, rows_a_pass
+from trueloop.language.encoder_decoder import END, PAD, START, UNKNOWN, EncoderDecoder
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
+from trueloop.tables.table import count, log
 
 Unit = Literal["auto", "characters", "words"]
 SPECIAL_TOKENS = ["<pad>", "<start>", "<end>", "<unknown>"]  # in the order of their ids

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tasks import classification
-from tasks.features import MOSTLY, encode_columns, number_width, plan_columns
-from tasks.numeric import missing, number_share, to_numbers
-from tasks.predictions import write_predictions
-from tasks.table import listing, log
-from tasks.tables import Table, TableOptions, digest, read_sources, read_table, split_rows
+from trueloop import classification
+from trueloop.tables.features import MOSTLY, encode_columns, number_width, plan_columns
+from trueloop.tables.numeric import missing, number_share, to_numbers
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import Table, TableOptions, digest, read_sources, read_table, split_rows
+from trueloop.tables.table import listing, log
 
 MOST_NUMBERED_CLASSES = 20  # a target with more distinct whole numbers is taken for a quantity
 ROWS_A_COLUMN_FOR_WAVES = 1000  # with fewer, the waves fit noise

@@ -10,7 +10,7 @@ from helpers import assert_close, curve, run, weights
 from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
 from tiny_models import VOCABULARY, save_causal, save_encoder
 
-from tasks import corpus
+from trueloop.language import corpus
 
 TASK = "--task finetune --val-fraction 0.1 --test-fraction 0.1"
 ANSWERS = {"good film": "one two", "the book was bad": "three", "NA": "four four one"}

@@ -14,7 +14,8 @@ from helpers import assert_close, assert_identical, run, weights
 from PIL import Image
 from task_checks import check_resume, check_two_processes, moved, predictions, shown
 
-from tasks import augmentation, images, pixels
+from tasks import images
+from trueloop.images import augmentation, pixels
 
 TASK = "--task images --batch-size 16"
 SMALL = f"{TASK} --width 8"

@@ -33,7 +33,7 @@ def test_a_planted_fault_is_caught(tmp_path, fault):
     assert source.count(right) == 1
     (tmp_path / "train.py").write_text(source.replace(right, wrong))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    for folder in ("tests", "extras"):
+    for folder in ("tests", "extras", "trueloop"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     result = execute([sys.executable, "-m", "pytest", "-x", "-q", f"tests/{test}"], cwd=tmp_path)
     assert "1 failed" in result.stdout and re.search("^E +(assert|AssertionError)", result.stdout, re.M), result.stdout

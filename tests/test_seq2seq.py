@@ -6,7 +6,7 @@ import torch
 from helpers import run
 from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
 
-from tasks.encoder_decoder import END, PAD, START, EncoderDecoder
+from trueloop.language.encoder_decoder import END, PAD, START, EncoderDecoder
 
 TASK = "--task seq2seq --source word --target spelt --width 32 --layers 1 --heads 2 --batch-size 32"
 

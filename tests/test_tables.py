@@ -13,12 +13,13 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tasks import delimited, tables, workbook
-from tasks.dates import date_order, to_times
-from tasks.numeric import to_numbers
-from tasks.optional import require
-from tasks.predictions import write_predictions
-from tasks.tables import TableOptions, digest, load_splits, read_table
+from trueloop.optional import require
+from trueloop.tables import delimited, workbook
+from trueloop.tables import reader as tables
+from trueloop.tables.dates import date_order, to_times
+from trueloop.tables.numeric import to_numbers
+from trueloop.tables.predictions import write_predictions
+from trueloop.tables.reader import TableOptions, digest, load_splits, read_table
 
 CLEAN = "city,price,count\nZürich,1.5,3\nKöln,-20.25,4\nParis,3,5\n"
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tasks.dates import date_order, to_times
-from tasks.numeric import to_numbers
-from tasks.tables import TableOptions, read_table
+from trueloop.tables.dates import date_order, to_times
+from trueloop.tables.numeric import to_numbers
+from trueloop.tables.reader import TableOptions, read_table
 
 PIECES = ["NA", "null", "nan", "None", "café", "Köln", "a,b", "c;d", "e|f", '"', 'x "y"', "two\nlines", "t\tab", "007"]
 MAKERS = {

@@ -10,7 +10,7 @@ from helpers import assert_close, assert_identical, launch_many, run, weights
 from sklearn.metrics import f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tasks import classification
+from trueloop import classification
 
 BRIEF = "--task tabular --steps 4 --width 8 --batch-size 32 --eval-every 4 --trackers none --checkpoint-every 0"
 

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from tasks.optional import require
+from trueloop.optional import require
 
 log = logging.getLogger("trueloop")
 

@@ -8,7 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from train import digest, encoding_of, log, read_text, require
+from trueloop.files import digest
+from trueloop.messages import log, require
+from trueloop.text.tokens import encoding_of, read_text
 
 Source = tuple[str, Iterator[str]]  # a key that changes with the content, and the text, not yet read
 TABLES = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}

@@ -8,7 +8,7 @@
     labels = splits["train"].labels(cfg.target)
     meta = {"digest": digest(splits.values())}
 
-`tasks.numeric` and `tasks.dates` turn a column's text into numbers and times.
+`trueloop.tables.numeric` and `trueloop.tables.dates` turn a column's text into numbers and times.
 """
 
 import gzip
@@ -21,11 +21,11 @@ from typing import Any
 
 import numpy as np
 
-from tasks.delimited import read_delimited
-from tasks.encoding import decode
-from tasks.records import looks_like_json, read_dataset, read_json, read_parquet
-from tasks.table import MAX_UNPACKED_BYTES, Table, TableOptions, count, digest, log, suggest
-from tasks.workbook import read_workbook
+from trueloop.encoding import decode
+from trueloop.tables.delimited import read_delimited
+from trueloop.tables.records import looks_like_json, read_dataset, read_json, read_parquet
+from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, TableOptions, count, digest, log, suggest
+from trueloop.tables.workbook import read_workbook
 
 __all__ = ["Table", "TableOptions", "digest", "load_splits", "read_sources", "read_table", "split_rows"]
 

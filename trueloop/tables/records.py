@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tasks.grid import unique_names
-from tasks.numeric import NUMBER, find_decimal_mark, is_missing
-from tasks.table import Table, check_width, listing, log, shorten, tidy
+from trueloop.tables.grid import unique_names
+from trueloop.tables.numeric import NUMBER, find_decimal_mark, is_missing
+from trueloop.tables.table import Table, check_width, listing, log, shorten, tidy
 
 JSON_TYPES = {
     bool: "true or false",

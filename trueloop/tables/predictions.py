@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tasks.table import Table, count, log
+from trueloop.tables.table import Table, count, log
 
 SIGNED_NUMBER = re.compile(r"[-+][0-9.,]*[0-9][.,]?([eE][-+]?[0-9]+)?%?")
 

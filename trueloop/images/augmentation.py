@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tasks.optional import require
-from tasks.pixels import Image, ImageOps
+from trueloop.images.pixels import Image, ImageOps
+from trueloop.optional import require
 
 ImageEnhance = require("PIL.ImageEnhance", "pillow")
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tasks import pretrained
-from tasks.batching import TokenRows
-from tasks.encoding import read_text
-from tasks.table import count, fold, log
-from tasks.tables import FILE_SUFFIXES, Table, TableOptions, read_sources, split_rows
+from trueloop.batching import TokenRows
+from trueloop.encoding import read_text
+from trueloop.language import pretrained
+from trueloop.tables.reader import FILE_SUFFIXES, Table, TableOptions, read_sources, split_rows
+from trueloop.tables.table import count, fold, log
 
 IGNORED = -100  # a target that carries no loss
 TABLE_SUFFIXES = FILE_SUFFIXES - {".txt"}

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tasks.features import ID_NAME, MOSTLY, report
-from tasks.numeric import number_share, to_numbers
-from tasks.table import Table, fold, listing, log
-from tasks.timeline import find_step, find_time_columns, in_order, on_grid, read_times
+from trueloop.tables.features import ID_NAME, MOSTLY, report
+from trueloop.tables.numeric import number_share, to_numbers
+from trueloop.tables.table import Table, fold, listing, log
+from trueloop.tables.timeline import find_step, find_time_columns, in_order, on_grid, read_times
 
 
 def plan_series(table: Table, cfg: Any) -> dict:

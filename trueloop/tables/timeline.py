@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tasks.dates import CLOCK, DATE, date_order, date_share, to_times
-from tasks.numeric import matches, missing, number_share, refuse, to_numbers
-from tasks.table import Table, count, fold, log
+from trueloop.tables.dates import CLOCK, DATE, date_order, date_share, to_times
+from trueloop.tables.numeric import matches, missing, number_share, refuse, to_numbers
+from trueloop.tables.table import Table, count, fold, log
 
 COUNTER_NAMES = {"date", "time", "timestamp", "year", "step", "period", "index", "unnamed 1", "unnamed: 0"}
 MOST_STEPS_A_ROW = 3  # an emptier grid means a wrong date or an irregular series, not a few gaps

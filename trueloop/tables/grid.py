@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from tasks.numeric import is_missing
-from tasks.table import Table, check_width, count, fold, is_position, listing, log, shorten, tidy
+from trueloop.tables.numeric import is_missing
+from trueloop.tables.table import Table, check_width, count, fold, is_position, listing, log, shorten, tidy
 
 Row = tuple[int, list[str]]  # its line, and its cells
 

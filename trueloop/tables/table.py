@@ -1,4 +1,4 @@
-"""A table in memory, and the flags that say how to read one. Tasks import both from `tasks.tables`."""
+"""A table in memory, and the flags that say how to read one. Tasks import both from `trueloop.tables.reader`."""
 
 import difflib
 import hashlib

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tasks.grid import TITLE_ROWS, Row, table_from_rows
-from tasks.numeric import find_decimal_mark
-from tasks.table import MAX_FIELD_CHARS, Table, fold, log
+from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
+from trueloop.tables.numeric import find_decimal_mark
+from trueloop.tables.table import MAX_FIELD_CHARS, Table, fold, log
 
 DELIMITERS = "\t;|,"  # a tie goes to the first: commas are the likeliest to be part of a value
 NO_DELIMITER = "\0"  # for a file of one column; `decode` lets no NUL through

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tasks import pixels
-from tasks.table import clean_label, count, listing, log, suggest
-from tasks.tables import SPLIT_NAMES, is_dataset_name
+from trueloop.images import pixels
+from trueloop.tables.reader import SPLIT_NAMES, is_dataset_name
+from trueloop.tables.table import clean_label, count, listing, log, suggest
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}  # and every name led by a dot
 IMAGES_AT_ONCE = 256

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tasks.numeric import NUMBER
-from tasks.table import listing, shorten
+from trueloop.tables.numeric import NUMBER
+from trueloop.tables.table import listing, shorten
 
 MAX_CLASSES = 50_000
 MAX_MATRIX_CLASSES = 1_000  # a confusion matrix grows with the square

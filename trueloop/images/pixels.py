@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tasks.optional import require
+from trueloop.optional import require
 
 Image = require("PIL.Image", "pillow")
 ImageOps = require("PIL.ImageOps", "pillow")

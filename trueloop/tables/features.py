@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tasks.classification import label_order, look_up
-from tasks.dates import date_order, date_share, to_times
-from tasks.numeric import matches, number_share, to_numbers
-from tasks.table import Table, count, fold, listing, log
+from trueloop.classification import label_order, look_up
+from trueloop.tables.dates import date_order, date_share, to_times
+from trueloop.tables.numeric import matches, number_share, to_numbers
+from trueloop.tables.table import Table, count, fold, listing, log
 
 MAX_CATEGORIES = 10_000  # of a column; rarer ones count as unseen
 MOSTLY = 0.8  # a column with this share of numbers or dates is one of those, and its other cells are errors

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tasks.optional import require
-from tasks.table import listing, log
+from trueloop.optional import require
+from trueloop.tables.table import listing, log
 
 TEXTS_AT_ONCE = 1000  # a tokenizer's output takes far more memory than the ids that are kept
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tasks.table import Table, shorten
+from trueloop.tables.table import Table, shorten
 
 # These mean "no value" among numbers or dates. Among words they stay words.
 MISSING = {

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from tasks.grid import TITLE_ROWS, Row, table_from_rows
-from tasks.optional import require
-from tasks.records import as_text, with_decimal_mark
-from tasks.table import MAX_UNPACKED_BYTES, Table, fold, listing, log, suggest
+from trueloop.optional import require
+from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
+from trueloop.tables.records import as_text, with_decimal_mark
+from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, fold, listing, log, suggest
 
 
 def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str]) -> Table:

@@ -1,0 +1,1 @@
+"""Reading and augmenting images, and the models of the `images` task."""

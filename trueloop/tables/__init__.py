@@ -1,0 +1,1 @@
+"""Reading tables and time series as people save them, and writing predictions."""
