@@ -1,83 +1,182 @@
-"""Turn a text file's bytes into text, whichever program saved it."""
+"""The one place where bytes become text, for tables, plain text and YAML alike.
+
+Text comes back with no byte-order mark and with "\\n" for every kind of line end.
+"""
 
 import codecs
-import logging
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from trueloop.optional import require
+from trueloop.messages import log, require, warn
 
-log = logging.getLogger("trueloop")
-
+PIECE_BYTES = 1 << 22
 SAMPLE_BYTES = 1 << 20
-BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+PADDING = "\0\x1a"  # may follow the text: NULs, and the end-of-file mark of DOS
+WESTERN = "cp1252"
+# The encodings that chardet may name, each with the confidence it needs. Below that, the file is taken for Western:
+# a few accents or pound signs are too little evidence, and they fit every single-byte code page.
+LEAST_CONFIDENCE = {
+    **dict.fromkeys(["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"], 0.0),
+    **dict.fromkeys(["cp932", "euc_jis_2004", "gb18030", "cp949"], 0.025),
+    **dict.fromkeys([WESTERN, "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"], 0.15),
+    "big5hkscs": 0.1,
 }
+OTHER_BYTE_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
+PLAINLY_DIFFERENT = 0.3  # the confidence that overrules the code page of a run's training data
 
 
 def read_text(path: str | Path, encoding: str = "") -> str:
-    """The file's text, with no byte-order mark and with "\\n" for every kind of line end."""
-    return decode(Path(path).read_bytes(), str(path), encoding)
+    """The whole text of a file. `encoding` overrules the detection."""
+    return decode(Path(path).expanduser().read_bytes(), str(path), encoding)
 
 
 def decode(data: bytes, source: str, encoding: str = "") -> str:
     """`read_text` for bytes in hand; `source` names them in messages."""
-    encoding = encoding or detect_encoding(data, source)
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"--encoding {encoding} is unknown; try utf-8, utf-16 or cp1252") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"{source}, line {line}: not valid {encoding}; mend it or set --encoding") from None
-    text = text.lstrip("\ufeff").rstrip("\0\x1a")  # padding, and the end-of-file mark of DOS
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{source}, line {line}: a NUL byte; if this is text, remove it or set --encoding")
-    if not data.isascii() and not codecs.lookup(encoding).name.startswith("utf") and is_mostly_utf8(data):
-        log.info(f"{source}: looks like UTF-8, but was read as {encoding} (--encoding)")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(text_pieces(io.BytesIO(data), source, encoding or detect_encoding(data, source)))
 
 
-def detect_encoding(data: bytes, source: str) -> str:
-    """Unicode is recognized. An older code page can only be guessed, so that guess is reported."""
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    sample = data[:SAMPLE_BYTES].rstrip(b"\0")
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 20 + 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if b"\0" in sample or is_mostly_utf8(data):
-        return "utf-8"  # `decode` names the damage, if there is any
-    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())[:SAMPLE_BYTES]
-    encoding = "cp1252" if looks_western(sample) else guess_code_page(sample, source)
+def read_pieces(path: str | Path, encoding: str = "") -> Iterator[str]:
+    """The text of a file of any size, a few megabytes at a time."""
+    with Path(path).expanduser().open("rb") as file:
+        yield from text_pieces(file, str(path), encoding or guess(file, str(path)))
+
+
+def encoding_of(path: str | Path, encoding: str = "") -> str:
+    """The encoding in which all of the file is text, for a library that opens the file itself."""
+    with Path(path).expanduser().open("rb") as file:
+        encoding = encoding or guess(file, str(path))
+        for _ in text_pieces(file, str(path), encoding):
+            pass
+        file.seek(0)
+        marked = file.read(3) == codecs.BOM_UTF8
+    return "utf-8-sig" if marked and codecs.lookup(encoding).name == "utf-8" else encoding
+
+
+def detect_encoding(data: bytes, source: str, usual: str = "") -> str:
+    """`usual` is the code page of the training data, which holds unless these bytes plainly differ."""
+    return guess(io.BytesIO(data), source, usual)
+
+
+def is_unicode(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith("utf")
+
+
+def guess(file: BinaryIO, source: str, usual: str = "") -> str:
+    """UTF-8 where the file is that, and else what chardet says. A code page is a guess, so it is reported."""
+    sample = sample_past_utf8(file)
+    if not sample:
+        return "utf-8"
+    import chardet  # slow to import, and UTF-8 does not need it
+
+    found = chardet.detect(
+        evidence(sample), include_encodings=LEAST_CONFIDENCE, max_bytes=SAMPLE_BYTES, compat_names=False
+    )
+    encoding = found["encoding"] or WESTERN
+    if encoding in OTHER_BYTE_ORDER and not re.search("[\r\n]", sample.decode(encoding, "replace")):
+        swapped = OTHER_BYTE_ORDER[encoding]  # chardet takes figures for Chinese in the other byte order
+        return swapped if re.search("[\r\n]", sample.decode(swapped, "replace")) else encoding
+    if is_unicode(encoding):
+        return encoding
+    if has_nuls(sample) or is_mostly_utf8(sample):
+        return "utf-8"  # binary or damaged: decoding names the line, where a code page would garble every letter
+    if found["confidence"] < (PLAINLY_DIFFERENT if usual else LEAST_CONFIDENCE[encoding]):
+        encoding = usual or WESTERN
     log.info(f"{source}: not UTF-8, so read as {encoding}; if letters look wrong, set --encoding")
     return encoding
 
 
+def sample_past_utf8(file: BinaryIO) -> bytes:
+    """The bytes around the first one that is not UTF-8 text, however deep in the file; none if all of it is."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    start = 0
+    try:
+        while piece := file.read(PIECE_BYTES):
+            decoder.decode(piece)
+            if b"\0" in piece:  # UTF-16 with no byte-order mark is valid UTF-8 too
+                break
+            start += len(piece)
+        else:
+            decoder.decode(b"", final=True)
+            return b""
+    except UnicodeDecodeError as error:
+        start += error.start
+    file.seek(max(start - SAMPLE_BYTES // 2, 0))
+    return file.read(SAMPLE_BYTES)
+
+
+def evidence(sample: bytes) -> bytes:
+    """The words that are not ASCII. chardet weighs only the start of its input, and in a table that is figures."""
+    if has_nuls(sample):
+        return sample
+    return b" ".join(word for word in re.findall(rb"[0-9@-\xff]+", sample) if not word.isascii())
+
+
+def has_nuls(data: bytes) -> bool:
+    return b"\0" in data.rstrip(PADDING.encode())
+
+
 def is_mostly_utf8(data: bytes) -> bool:
+    """Whether the letters that are whole UTF-8 far outnumber the broken ones."""
     text = data.decode("utf-8", "replace")
     broken = text.count("\ufffd") - data.count("\ufffd".encode())
     return len(text) - len(text.encode("ascii", "ignore")) >= 2 * broken
 
 
-def looks_western(sample: bytes) -> bool:
-    """Lone accents among plain letters. Detectors often take so little evidence for another code page."""
+def text_pieces(file: BinaryIO, source: str, encoding: str) -> Iterator[str]:
+    """The decoded text, without its byte-order mark and padding. Whatever is not text is refused with its line."""
+    line = 1
+    held_back = ""
+    started = False
     try:
-        text = sample.decode("cp1252")
-    except UnicodeDecodeError:
-        return False
-    foreign = re.findall(r"[^\x00-\x7f]{3,}|(?<=[a-z])[£¥¯³¹¼¾¿](?=[a-z])", text)
-    return sum(map(len, foreign)) <= 0.1 * len(re.findall(r"[^\x00-\x7f]", text))
+        for piece in decoded_pieces(file, source, encoding):
+            if not started:
+                piece = piece.lstrip("\ufeff")
+                started = bool(piece)
+            piece = held_back + piece
+            text = piece.rstrip(PADDING)
+            held_back = piece[len(text) :][:PIECE_BYTES]
+            before, nul, _ = text.partition("\0")
+            line += before.count("\n")
+            require(not nul, f"{source}, line {line}: a NUL byte, so it is binary; remove it, or set --encoding")
+            yield text
+    except UnicodeDecodeError as error:
+        wrong = error.object[error.start : error.end].hex(" ")
+        raise ValueError(
+            f"{source}, line {line}: not valid {encoding} (bytes {wrong}); "
+            "unless the file is binary, fix that line or set --encoding"
+        ) from None
 
 
-def guess_code_page(sample: bytes, source: str) -> str:
-    match = require("charset_normalizer", "charset-normalizer").from_bytes(sample).best()
-    if match is None:
-        raise ValueError(f"{source} is in no encoding that could be recognized; set --encoding")
-    return match.encoding
+def decoded_pieces(file: BinaryIO, source: str, encoding: str) -> Iterator[str]:
+    """All the text up to the first bytes that do not decode, and then their error."""
+    file.seek(0)
+    head = file.read(SAMPLE_BYTES)
+    decoder = new_decoder(encoding, head)
+    if not is_unicode(encoding) and not head.isascii() and is_mostly_utf8(head):
+        warn(f"{source} looks like UTF-8, but was read as {encoding}; drop --encoding if letters look wrong")
+    file.seek(0)
+    while piece := file.read(PIECE_BYTES):
+        state = decoder.getstate()
+        try:
+            text = decoder.decode(piece)
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)
+            yield decoder.decode(piece[: max(len(piece) - len(error.object) + error.start, 0)])
+            raise
+        yield text
+    yield decoder.decode(b"", final=True)
+
+
+def new_decoder(encoding: str, head: bytes) -> io.IncrementalNewlineDecoder:
+    try:
+        b"    ".decode(encoding, "replace")  # also refuses codecs that give no text, such as base64
+    except LookupError:
+        raise ValueError(f"--encoding {encoding} is unknown; try utf-8, utf-16 or cp1252") from None
+    name = codecs.lookup(encoding).name
+    marks = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+    if name in ("utf-16", "utf-32") and not head.startswith(marks):
+        encoding = f"{name}-le"  # Python's piecewise decoder insists on a byte-order mark
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)

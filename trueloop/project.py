@@ -11,7 +11,7 @@ from trueloop import samples
 
 PACKAGE = Path(__file__).resolve().parent
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent  # a wheel, or the checkout
-TABLE_PACKAGES = ["pandas>=2.2", "charset-normalizer", "openpyxl", "defusedxml"]
+TABLE_PACKAGES = ["pandas>=2.2", "openpyxl", "defusedxml"]
 TASK_PACKAGES = {
     "tabular": TABLE_PACKAGES,
     "forecast": TABLE_PACKAGES,
