@@ -15,6 +15,7 @@ from trueloop.messages import log, require, warn
 PIECE_BYTES = 1 << 22
 SAMPLE_BYTES = 1 << 20
 PADDING = "\0\x1a"  # may follow the text: NULs, and the end-of-file mark of DOS
+BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 WESTERN = "cp1252"
 # The encodings that chardet may name, each with the confidence it needs. Below that, the file is taken for Western:
 # a few accents or pound signs are too little evidence, and they fit every single-byte code page.
@@ -24,7 +25,6 @@ LEAST_CONFIDENCE = {
     **dict.fromkeys([WESTERN, "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"], 0.15),
     "big5hkscs": 0.1,
 }
-OTHER_BYTE_ORDER = {"utf-16-le": "utf-16-be", "utf-16-be": "utf-16-le"}
 PLAINLY_DIFFERENT = 0.3  # the confidence that overrules the code page of a run's training data
 
 
@@ -74,10 +74,7 @@ def guess(file: BinaryIO, source: str, usual: str = "") -> str:
     found = chardet.detect(
         evidence(sample), include_encodings=LEAST_CONFIDENCE, max_bytes=SAMPLE_BYTES, compat_names=False
     )
-    encoding = found["encoding"] or WESTERN
-    if encoding in OTHER_BYTE_ORDER and not re.search("[\r\n]", sample.decode(encoding, "replace")):
-        swapped = OTHER_BYTE_ORDER[encoding]  # chardet takes figures for Chinese in the other byte order
-        return swapped if re.search("[\r\n]", sample.decode(swapped, "replace")) else encoding
+    encoding = unmarked_utf16(sample) or found["encoding"] or WESTERN
     if is_unicode(encoding):
         return encoding
     if has_nuls(sample) or is_mostly_utf8(sample):
@@ -112,6 +109,15 @@ def evidence(sample: bytes) -> bytes:
     if has_nuls(sample):
         return sample
     return b" ".join(word for word in re.findall(rb"[0-9@-\xff]+", sample) if not word.isascii())
+
+
+def unmarked_utf16(sample: bytes) -> str:
+    """Every other byte a NUL. chardet takes figures in this form for binary, or for Chinese in the other order."""
+    even = sample[0::2].count(0)
+    odd = sample[1::2].count(0)
+    if max(even, odd) < len(sample) / 4 + 4 * min(even, odd) or sample.startswith(BYTE_ORDER_MARKS):
+        return ""
+    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def has_nuls(data: bytes) -> bool:
@@ -176,7 +182,6 @@ def new_decoder(encoding: str, head: bytes) -> io.IncrementalNewlineDecoder:
     except LookupError:
         raise ValueError(f"--encoding {encoding} is unknown; try utf-8, utf-16 or cp1252") from None
     name = codecs.lookup(encoding).name
-    marks = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-    if name in ("utf-16", "utf-32") and not head.startswith(marks):
+    if name in ("utf-16", "utf-32") and not head.startswith(BYTE_ORDER_MARKS):
         encoding = f"{name}-le"  # Python's piecewise decoder insists on a byte-order mark
     return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
