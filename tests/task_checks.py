@@ -2,8 +2,12 @@
 
 import csv
 import shutil
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import torch
 from helpers import assert_close, assert_identical, launch_many, run, summary, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -40,6 +44,14 @@ def check_resume(flags, folder, stop_at):
     assert_identical(folder / "unbroken", folder / "broken")
 
 
+def check_advice(flags, wrong, message, advised):
+    """The wrong flags are refused, and those that the message leads to work."""
+    flags = [*flags, "--steps 1 --eval-every 0"]
+    with pytest.raises(ValueError, match=message):
+        run(*flags, wrong)
+    assert run(*flags, advised)["status"] == "finished"
+
+
 def check_two_processes(flags, noise, folder, source):
     """With `noise`, two processes resume exactly. Without, they match one process, under DDP and FSDP."""
     plain, noisy = [*flags, PLAIN_SGD], [*flags, *noise]
@@ -60,3 +72,12 @@ def check_two_processes(flags, noise, folder, source):
         scores = [{k: v for k, v in summary(folder / each).items() if "test/" in k} for each in (name, "one")]
         assert_close(*scores, tolerance=1e-2)
         assert scores[0]["test/count"] == scores[1]["test/count"]
+
+
+def settings(task, **changes):
+    """A `cfg` with a task's defaults, to call its functions without the loop."""
+    common = {"seed": 0, "steps": None, "batch_size": 8, "val_fraction": 0, "test_fraction": 0, "meta": None}
+    common |= {"evaluate": False, "predict": None, "new_data": False, "run_format": 2, "deterministic": False}
+    common |= {"device": torch.device("cpu"), "cuda_graphs": False, "compile": False, "parallel": "ddp"}
+    common |= {"micro_batch_size": None}
+    return SimpleNamespace(**common | asdict(task.Options()) | changes)

@@ -7,6 +7,8 @@ weights. So --evaluate and --predict need neither the Hub nor the folder that --
 import functools
 import itertools
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +24,7 @@ TEXTS_AT_ONCE = 1000  # a tokenizer's output takes far more memory than the ids 
 
 
 @contextmanager
-def library(name: str) -> Iterator[Any]:
+def library(name: str, flag: str = "--model") -> Iterator[Any]:
     """transformers without its progress bars and reports, and its many kinds of failure as one refusal."""
     transformers = require("transformers")
     verbosity = transformers.logging.get_verbosity()
@@ -33,20 +35,27 @@ def library(name: str) -> Iterator[Any]:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
-            f"--model {name} cannot be loaded for this task; give a name on the Hugging Face Hub or a "
+            f"{flag} {name} cannot be loaded for this task; give a name on the Hugging Face Hub or a "
             f"folder from save_pretrained ({reason})"
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
+def load_auto_tokenizer(name: str, flag: str = "--model") -> Any:
+    with library(name, flag) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up from no files
+            raise ValueError("it has no tokenizer")
+    return tokenizer
+
+
 def describe(name: str, **changes: Any) -> dict[str, Any]:
     """All but the weights of a model, as JSON. `changes` go into its configuration."""
     with library(name) as transformers:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up from no files
-            raise ValueError("it has no tokenizer")
+        config = transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    tokenizer = load_auto_tokenizer(name)
+    with library(name):
         tokenizer_json = tokenizer.backend_tokenizer.to_str()
     paddings = (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
     settings = json.loads(config.to_json_string(use_diff=False)) | changes
@@ -62,15 +71,18 @@ def describe(name: str, **changes: Any) -> dict[str, Any]:
     }
 
 
-def build(auto_class: str, cfg: Any, described: dict[str, Any]) -> Any:
-    """The model with its pretrained weights; or, where a run's weights are about to be loaded, without."""
+def build(auto_class: str, cfg: Any, described: dict[str, Any], frozen: bool = False) -> Any:
+    """The model with its pretrained weights; or, where a run's weights are about to be loaded, without.
+
+    A `frozen` model's weights are not in the run folder, so it always gets them.
+    """
     with library(cfg.model) as transformers:
         config = transformers.AutoConfig.for_model(**described["config"])
         kind = getattr(transformers, auto_class)
-        if cfg.meta:
+        if cfg.meta and not frozen:
             return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model, report = kind.from_pretrained(
-            cfg.model,
+            os.path.expanduser(cfg.model),
             config=config,
             dtype=torch.float32,  # 16-bit weights lose small updates; --mixed-precision is the way to speed
             ignore_mismatched_sizes=True,  # a head for other labels
@@ -88,6 +100,13 @@ def build(auto_class: str, cfg: Any, described: dict[str, Any]) -> Any:
 def say_once(message: str) -> None:
     """The loop builds the model again for each export."""
     log.info(message)
+
+
+def is_among(model: Any, model_types: set[str]) -> bool:
+    """Whether it is of one of these types, and takes a ready boolean mask of four dimensions as they do."""
+    if model.config.model_type not in model_types or model.config._attn_implementation != "sdpa":
+        return False
+    return not sys.modules["transformers"].__version__.startswith("4.")
 
 
 def freeze_lower_layers(model: nn.Module, share: float) -> None:
@@ -116,13 +135,18 @@ def tokenize(tokenizer: Any, texts: Sequence[str], special: bool = True) -> Iter
 
 def export(model: Any, folder: Path, cfg: Any, meta: dict) -> None:
     """Put beside model.safetensors what `from_pretrained(folder)` needs."""
-    with library(cfg.model) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model, trust_remote_code=False)
-    tokenizer.save_pretrained(folder)
+    export_tokenizer(folder, cfg, meta)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def export_tokenizer(folder: Path, cfg: Any, meta: dict) -> None:
+    tokenizer = load_auto_tokenizer(cfg.model)
+    if "chat" in meta and not tokenizer.chat_template:
+        tokenizer.chat_template = meta["chat"]["template"]
+    tokenizer.save_pretrained(folder)
 
 
 def masked_model_types() -> set[str]:

@@ -1,18 +1,41 @@
-"""Text from a language model that maps (rows, length) tokens to logits."""
+"""Text from a causal language model that maps (rows, length) tokens to logits."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from trueloop.batching import static_shapes
 from trueloop.messages import printable
+from trueloop.text.attention import without_cudnn_attention
+from trueloop.text.vocabularies import Characters, Vocabulary, vocabulary_of
+
+NEW_TOKENS = 160
+TEMPERATURE = 0.8
 
 
 def sample(model: nn.Module, cfg: Any, meta: dict) -> str:
     """The prompt of --predict, and what the model writes after it."""
-    device = next(model.parameters()).device
-    tokens = list((cfg.predict or "\n").encode())
-    for _ in range(160):
-        logits = model(torch.tensor([tokens[-cfg.context :]], device=device))[0, -1]
-        tokens.append(int((logits.float().nan_to_num() / 0.8).softmax(-1).multinomial(1)))
-    return printable(bytes(tokens).decode(errors="replace"))
+    vocabulary = vocabulary_of(meta)
+    prompt = encode_prompt(cfg.predict, vocabulary)
+    tokens = torch.tensor(prompt + [0] * NEW_TOKENS, device=next(model.parameters()).device)
+    with without_cudnn_attention():
+        for place in range(len(prompt), len(tokens)):
+            logits = logits_at(model, tokens, place, cfg)[: vocabulary.size]
+            # The token stays on the device, so the host runs ahead and never waits.
+            tokens[place : place + 1] = (logits.float().nan_to_num() / TEMPERATURE).softmax(-1).multinomial(1)
+    return printable(vocabulary.decode(tokens.tolist()))
+
+
+def encode_prompt(text: str | None, vocabulary: Vocabulary) -> list[int]:
+    """With no prompt the sample follows a line break, or else the first token."""
+    if not text and isinstance(vocabulary, Characters) and "\n" not in vocabulary.characters:
+        return [0]
+    return [token for piece in vocabulary.encode([text or "\n"]) for token in piece.tolist()] or [0]
+
+
+def logits_at(model: nn.Module, tokens: Tensor, place: int, cfg: Any) -> Tensor:
+    """A GPU picks its kernels anew for each shape, so it gets one: the model cannot see the places still to fill."""
+    start = max(place - cfg.context, 0)
+    end = start + cfg.context if static_shapes(cfg) else place
+    return model(tokens[None, start:end])[0, place - start - 1]

@@ -1,69 +1,73 @@
 """The GPT's data: --data as an array of tokens for each split."""
 
 import math
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trueloop.files import digest, replacing
+from trueloop.files import digest
 from trueloop.messages import require
+from trueloop.text import nanogpt, sources
+from trueloop.text.cache import cached_tokens
+from trueloop.text.code_pages import CodePages, Format1CodePages
+from trueloop.text.vocabularies import read_tokenizer, vocabulary_of
+
+Tokens = dict[str, np.ndarray]  # by split
 
 
 @dataclass
 class TextOptions:
     text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
+    encoding: str | None = None  # of the text files, such as cp1250 (default: detected)
+    tokenizer: str | None = None  # a name on the Hugging Face Hub, a folder or a tokenizer.json (default: bytes)
 
 
-def load_tokens(cfg: Any) -> tuple[dict[str, np.ndarray], dict]:
+def load_tokens(cfg: Any) -> tuple[Tokens, dict]:
     """The tokens of each split, and the facts to save beside the weights."""
     require(cfg.context > 0, "--context must be above 0")
-    files = [Path(cfg.data)] if cfg.data else sorted(Path(os.__file__).parent.glob("*.py"))
-    if files[0].is_file() and files[0].suffix.lower() not in (".json", ".jsonl", ".parquet"):
-        sources = {"train": (digest(*files), (piece for path in files for piece in read_text(path)))}
-    else:
-        from trueloop.text.sources import find
-
-        sources = find(cfg)  # type: ignore[assignment]
-    texts = {name: map_bytes(key, pieces) for name, (key, pieces) in sources.items()}
-    size = len(texts["train"])
+    files = nanogpt.find_files(cfg.data) if cfg.data and cfg.run_format > 1 else {}
+    tokens, meta = load_token_files(files, cfg) if files else load_text(cfg)
+    size = len(tokens["train"])
     for name, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
-        if fraction and name not in texts:
-            texts["train"], texts[name] = np.split(texts["train"], [-math.ceil(size * fraction)])
-    for name, text in texts.items():
+        if fraction and name not in tokens:
+            tokens["train"], tokens[name] = np.split(tokens["train"], [-math.ceil(size * fraction)])
+    for name, ids in tokens.items():
         least = cfg.context + 1 if name == "train" and not cfg.evaluate else 2
-        require(len(text) >= least, f"{cfg.data} is empty or too short: {name} has {len(text)} of {least} bytes needed")
-    return texts, {name: key for name, (key, _) in sources.items()}  # so that a resume notices other text
+        require(len(ids) >= least, f"{cfg.data} is empty or too short: {name} has {len(ids)} of {least} tokens needed")
+    return tokens, meta
 
 
 def vocabulary_size(meta: dict) -> int:
-    return 256
+    """The width of the model's head. A large one is a multiple of 64, which a GPU multiplies far faster."""
+    size = vocabulary_of(meta).size
+    return size if size < 1024 else 64 * math.ceil(size / 64)
 
 
-def map_bytes(key: str, pieces: Iterable[str]) -> np.ndarray:
-    """Text as UTF-8, written to a cache once and memory-mapped."""
-    path = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"), "trueloop", f"{key}.bin")
-    if not path.exists():
-        with replacing(path) as draft, draft.open("wb") as file:
-            file.writelines(piece.encode() for piece in pieces)
-    return np.memmap(path, mode="r") if path.stat().st_size else np.zeros(0, np.uint8)
+def chosen_vocabulary(cfg: Any) -> dict[str, Any]:
+    """What a trained run or --tokenizer says about the tokens, as entries of meta."""
+    if cfg.meta:
+        return {name: cfg.meta[name] for name in ("tokenizer", "characters", "token_ids") if name in cfg.meta}
+    return {"tokenizer": read_tokenizer(cfg.tokenizer)} if cfg.tokenizer else {}
 
 
-def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    with path.open(encoding=encoding or encoding_of(path)) as file:
-        yield from iter(lambda: file.read(1 << 24), "")
+def load_text(cfg: Any) -> tuple[Tokens, dict]:
+    code_pages = Format1CodePages(cfg) if cfg.run_format == 1 and not cfg.new_data else CodePages(cfg)
+    texts = sources.find(cfg, code_pages)
+    described = chosen_vocabulary(cfg)
+    vocabulary = vocabulary_of(described)
+    reading = digest(cfg.encoding, code_pages.guessed, described)
+    tokens = {}
+    for name, (key, pieces) in texts.items():
+        tokens[name] = cached_tokens(digest(key, reading), vocabulary.encode(pieces), vocabulary.dtype)
+    keys = {name: key for name, (key, _) in texts.items()}  # so that a resume notices other text
+    return tokens, keys | code_pages.as_meta() | described
 
 
-def encoding_of(path: Path) -> str:
-    """The first encoding in which all of the file is text."""
-    with path.open("rb") as file:
-        marked = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeError):
-            if not any("\0" in piece for piece in read_text(path, encoding)):
-                return encoding
-    raise ValueError(f"{path} is binary; give text in UTF-8, cp1252, or UTF-16 with a byte-order mark")
+def load_token_files(files: dict[str, Any], cfg: Any) -> tuple[Tokens, dict]:
+    described = chosen_vocabulary(cfg)
+    require(described or not cfg.meta, f"{cfg.data} holds tokens, and this model reads bytes; give it text")
+    described = described or nanogpt.describe_vocabulary(files["train"].parent)
+    size = vocabulary_of(described).size
+    tokens = {name: nanogpt.read_tokens(path, size) for name, path in files.items()}
+    return tokens, {name: digest(path) for name, path in files.items()} | described
