@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from trueloop import classification
-from trueloop.batching import TokenRows, rows_a_pass
+from trueloop.batching import TokenRows, may_split_pass, rows_a_pass, static_shapes
 from trueloop.language import pretrained
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
 from trueloop.tables.table import count, listing, log
 
 PADDING = -1  # in a batch; the model's own id for it may also occur in a text
+PLAIN_ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
 CALL_COST = 100  # on a CPU, one more call of the model costs about as much as this many tokens
 
 
@@ -40,12 +41,13 @@ export = pretrained.export
 class Texts:
     tokens: TokenRows
     labels: Tensor
+    cfg: Any = None  # decides how far a batch is padded
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
-        return self.tokens.padded(rows, PADDING), self.labels[rows]
+        return self.tokens.padded(rows, PADDING, self.tokens.width(rows, self.cfg)), self.labels[rows]
 
 
 def encode(table: Table, tokenizer: Any, cfg: Any, meta: dict) -> TokenRows:
@@ -59,32 +61,44 @@ def encode(table: Table, tokenizer: Any, cfg: Any, meta: dict) -> TokenRows:
     return TokenRows(rows)
 
 
+def in_order_of_head(labels: list[str], id2label: dict[str, str]) -> list[str]:
+    """A pretrained head of the right size is kept, so each label that it knows goes to the output that means it."""
+    names = [str(id2label[index]) for index in sorted(id2label, key=int)]
+    if len(names) != len(labels) or (names[0] == "LABEL_0" and not set(names) & set(labels)):
+        return labels
+    places = classification.look_up(labels, names).tolist()
+    known = {place: label for place, label in zip(places, labels, strict=True) if place >= 0}
+    others = (label for label in labels if label not in known.values())
+    ordered = [known[place] if place in known else next(others) for place in range(len(names))]
+    log.info(f"the model's head is kept: its outputs {listing(names)} stand for {listing(ordered)}")
+    return ordered
+
+
 def make_meta(tables: dict[str, Table], cfg: Any) -> dict:
     text, target = tables["train"].find(cfg.text), tables["train"].find(cfg.target)
     if text == target:
         raise ValueError(f"--text and --target are both the column {text!r}; change one")
     labels = classification.label_map(label for table in tables.values() for label in table.labels(target))
     log.info(f"text {text!r}; target {target!r}, with the labels {listing(labels)}")
-    model = pretrained.describe(
-        cfg.model,
-        id2label=dict(enumerate(labels)),
-        label2id={label: index for index, label in enumerate(labels)},
-        problem_type="single_label_classification",
-    )
+    model = pretrained.describe(cfg.model, problem_type="single_label_classification")
+    if cfg.run_format > 1:  # older runs sorted the labels, whatever the head
+        labels = in_order_of_head(labels, model["config"].get("id2label") or {})
+    model["config"]["id2label"] = dict(enumerate(labels))
+    model["config"]["label2id"] = {label: index for index, label in enumerate(labels)}
     if not 3 <= cfg.max_tokens <= model["most_tokens"]:
         raise ValueError(f"--max-tokens must be from 3 to {model['most_tokens']} for {cfg.model}")
     return {"text": text, "target": target, "labels": labels, "digest": digest(tables.values()), "model": model}
 
 
 def load_data(cfg: Any) -> tuple[dict[str, Texts], dict]:
-    columns = cfg.meta or vars(cfg)
+    columns = cfg.meta or {"text": cfg.text, "target": cfg.target}
     tables = load_splits(cfg, {"--text": columns["text"], "--target": columns["target"]})
     meta = cfg.meta or make_meta(tables, cfg)
     tokenizer = pretrained.load_tokenizer(meta["model"])
     splits = {}
     for split, table in tables.items():
         labels = classification.encode_labels(table.labels(meta["target"]), meta["labels"], table.where)
-        splits[split] = Texts(encode(table, tokenizer, cfg, meta), labels)
+        splits[split] = Texts(encode(table, tokenizer, cfg, meta), labels, cfg)
     return splits, meta
 
 
@@ -97,9 +111,13 @@ def build_model(cfg: Any, meta: dict) -> Any:
     return model
 
 
-def logits_of(model: Any, ids: Tensor) -> Tensor:
+def logits_of(model: Any, ids: Tensor, static: bool = False) -> Tensor:
     real = ids != PADDING
-    return model(input_ids=ids.where(real, model.config.pad_token_id), attention_mask=real.long()).logits
+    mask = real.long()
+    if static and pretrained.is_among(model, PLAIN_ENCODERS) and not getattr(model.config, "is_decoder", False):
+        # Given a flat mask, transformers waits for the device to learn whether it hides anything.
+        mask = real[:, None, None, :].expand(-1, 1, ids.shape[1], -1)
+    return model(input_ids=ids.masked_fill(~real, model.config.pad_token_id), attention_mask=mask).logits
 
 
 def logits_by_length(model: Any, ids: Tensor) -> Tensor:
@@ -121,9 +139,7 @@ def length_groups(lengths: list[int]) -> list[slice]:
 
 def run_batch(model: Any, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, int]]:
     ids, labels = batch
-    # A GPU prefers one large call, and FSDP needs equally many calls on all processes.
-    grouped = ids.device.type == "cpu" and cfg.parallel != "fsdp" and not cfg.compile
-    logits = logits_by_length(model, ids) if grouped else logits_of(model, ids)
+    logits = logits_by_length(model, ids) if may_split_pass(cfg) else logits_of(model, ids, static_shapes(cfg))
     return classification.classification_pairs(logits, labels, model.training)
 
 

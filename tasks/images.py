@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trueloop import classification
-from trueloop.batching import rows_a_pass
+from trueloop.batching import rows_a_pass, static_shapes
 from trueloop.images import image_sets
 from trueloop.images.augmentation import augment, mixup
 from trueloop.images.image_sets import Picture
+from trueloop.images.pixels import Crop
 from trueloop.images.vision_models import ResNet, ViT
 from trueloop.optional import require
 from trueloop.tables.predictions import write_predictions
@@ -101,7 +102,20 @@ def plan_input(images: image_sets.ImageSet, cfg: Any) -> dict[str, Any]:
     if recipe is None:
         raise ValueError(f"--model {cfg.model} is not resnet, vit or a name in timm.list_models()")
     size = cfg.image_size or recipe.input_size[-1]
-    return {"size": size, "mean": recipe.mean, "std": recipe.std, "fixed_size": recipe.fixed_input_size}
+    plan = {"size": size, "mean": recipe.mean, "std": recipe.std, "fixed_size": recipe.fixed_input_size}
+    if not cfg.from_scratch and cfg.run_format > 1:  # older runs stretched their images
+        resolved = timm.data.resolve_data_config(pretrained_cfg=vars(recipe))
+        plan["crop"] = {name: resolved[name] for name in ("crop_pct", "crop_mode", "interpolation")}
+        log.info(
+            "as {model} was scored: {crop_mode} crop of {crop_pct}, {interpolation}".format(**resolved, model=cfg.model)
+        )
+    return plan
+
+
+def crop_of(meta: dict) -> Crop | None:
+    if "crop" not in meta:
+        return None
+    return Crop(**meta["crop"], fill=tuple(round(255 * mean) for mean in meta["mean"]))
 
 
 def load_data(cfg: Any) -> tuple[dict[str, Images], dict]:
@@ -110,7 +124,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Images], dict]:
     meta = cfg.meta or plan_input(sources["train"], cfg)
     size = meta["size"]
     keep = sum(map(len, sources.values())) * size * size * 3 <= cfg.cache_mb * 2**20
-    checked: Any = {split: image_sets.readable(images, size, keep) for split, images in sources.items()}
+    checked: Any = {split: image_sets.readable(images, size, keep, crop_of(meta)) for split, images in sources.items()}
     sets: Any = split_rows(checked, cfg)
     if not cfg.meta:
         labels = classification.label_map(picture.label for each in sets.values() for picture in each.pictures)
@@ -145,6 +159,9 @@ def build_model(cfg: Any, meta: dict) -> nn.Module:
             model = require("timm").create_model(cfg.model, pretrained=pretrained, num_classes=classes, **sizes)
         except RuntimeError as error:
             raise ValueError(f"timm cannot make --model {cfg.model} (try --from-scratch): {error}") from error
+    if cfg.model in OWN_MODELS and cfg.parallel != "fsdp":  # which shards only contiguous weights
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    torch.backends.cudnn.benchmark = not cfg.deterministic  # all images have one size, so tuning for it pays
     for name in ("mean", "std"):  # on the model, so that they move to its device with it
         model.register_buffer(f"pixel_{name}", 255 * torch.tensor(meta[name])[:, None, None], persistent=False)
     return model
@@ -158,7 +175,7 @@ def normalize(model: Any, images: Tensor) -> Tensor:
 def run_batch(model: nn.Module, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, int]]:
     images, labels = normalize(model, batch[0]), batch[1]
     if model.training and cfg.mixup:
-        images, shares = mixup(images, cfg.mixup)
+        images, shares = mixup(images, cfg.mixup, on_device=static_shapes(cfg))
         logits = model(images).float()
         own, other = (
             F.cross_entropy(logits, each, reduction="none", label_smoothing=cfg.label_smoothing)
@@ -187,7 +204,8 @@ def predict(model: Any, cfg: Any, meta: dict) -> None:
     pictures = image_sets.read_unlabelled(cfg.predict, cfg)
     problems, logits = [], []
     for start in range(0, len(pictures), rows_a_pass(cfg)):
-        batch = list(image_sets.inspect_all(pictures[start : start + rows_a_pass(cfg)], meta["size"], keep=True))
+        batch = pictures[start : start + rows_a_pass(cfg)]
+        batch = list(image_sets.inspect_all(batch, meta["size"], keep=True, crop=crop_of(meta)))
         problems += [picture.problem for picture in batch]
         if good := [picture.pixels(meta["size"]) for picture in batch if not picture.problem]:
             images = torch.from_numpy(np.stack(good)).to(model.pixel_mean.device)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from trueloop.batching import TokenRows, rows_a_pass
+from trueloop.batching import TokenRows, rows_a_pass, static_shapes
 from trueloop.language.encoder_decoder import END, PAD, START, UNKNOWN, EncoderDecoder
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
@@ -46,12 +46,15 @@ MAY_CHANGE = {"predictions", "max_tokens"}
 class Pairs:
     sources: TokenRows
     targets: TokenRows
+    cfg: Any = None  # decides how far a batch is padded
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
-        return self.sources.padded(rows, PAD), self.targets.padded(rows, PAD)
+        source = self.sources.padded(rows, PAD, self.sources.width(rows, self.cfg))
+        target = self.targets.padded(rows, PAD, self.targets.width(rows, self.cfg))
+        return source, target
 
 
 def cut(text: str, unit: str) -> list[str]:
@@ -104,7 +107,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Pairs], dict]:
         "digest": digest(tables.values()),
     }
     return {
-        split: Pairs(encode(table, meta["source"], cfg), encode(table, meta["target"], cfg))
+        split: Pairs(encode(table, meta["source"], cfg), encode(table, meta["target"], cfg), cfg)
         for split, table in tables.items()
     }, meta
 
@@ -116,18 +119,21 @@ def build_model(cfg: Any, meta: dict) -> EncoderDecoder:
     return EncoderDecoder(sources, targets, cfg.width, cfg.layers, cfg.heads, cfg.dropout)
 
 
-def run_batch(model: EncoderDecoder, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, int]]:
+def run_batch(model: EncoderDecoder, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, Any]]:
     source, target = batch
+    static = static_shapes(cfg)
     padding = target == PAD
     previous = F.pad(target[:, :-1], (1, 0), value=START).masked_fill(padding, PAD)
-    logits = model(source, previous).float()
+    logits = model(source, previous, static).float()
+    wanted = target.flatten() if static else target[~padding]
     smoothing = cfg.label_smoothing if model.training else 0.0
-    loss = F.cross_entropy(logits, target[~padding], reduction="sum", label_smoothing=smoothing)
+    loss = F.cross_entropy(logits, wanted, ignore_index=PAD, reduction="sum", label_smoothing=smoothing)
+    tokens = (~padding).sum()
     if model.training:
-        return {"loss": (loss, len(logits))}
+        return {"loss": (loss, tokens)}
     # An output longer than every target is wrong already, so decoding can stop there.
-    right = (model.generate(source, target.shape[1]) == target) & (target != UNKNOWN)
-    return {"loss": (loss, len(logits)), "exact_match": (right.all(dim=1).sum(), len(target))}
+    right = (model.generate(source, target.shape[1], static) == target) & (target != UNKNOWN)
+    return {"loss": (loss, tokens), "exact_match": (right.all(dim=1).sum(), len(target))}
 
 
 def translate(model: EncoderDecoder, source: Tensor, meta: dict) -> list[str]:

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import run, weights
+from helpers import curve, run, weights
 from safetensors.torch import load_file
-from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
+from task_checks import check_advice, check_resume, check_two_processes, moved, predictions, shown, write_csv
 from tiny_models import save_encoder
 
 from tasks import classify
@@ -93,6 +93,36 @@ def test_a_head_for_other_labels_is_replaced(trained, tmp_path):
     assert len(weights(tmp_path / "run")["classifier.bias"]) == 2
 
 
+def test_a_kept_head_keeps_its_order_of_labels(trained, data, tmp_path):
+    """The trained head, with its outputs turned round, must be right before any update."""
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained[0] / "best")
+    for weight in model.classifier.parameters():
+        weight.data = weight.data.flip(0)
+    model.config.id2label = {0: "NONE", 1: "9", 2: "1"}
+    model.save_pretrained(shutil.copytree(trained[0] / "best", tmp_path / "model"))
+    run(TASK, "--data", data, "--model", tmp_path / "model", "--steps 1 --out", tmp_path / "run")
+    assert curve(tmp_path / "run", "val/accuracy")[0] == 1
+    assert json.loads((tmp_path / "run/best/config.json").read_text())["label2id"] == {"None": 0, "9": 1, "1": 2}
+    assert classify.in_order_of_head(["a", "neutral", "z"], {"0": "neutral", "1": "x", "2": "y"}) == [
+        "neutral",
+        "a",
+        "z",
+    ]
+
+
+def test_labels_that_training_never_saw_are_doubted_and_escape_codes_are_not_printed(data, encoder, tmp_path, capsys):
+    test = write_csv(tmp_path / "test.csv", [("text", "label"), ("good", "9"), ("bad", "\x1b[31m1\x9b")])
+    run(TASK, "--data", data, "--test-data", test, "--model", encoder, "--steps 1 --out", tmp_path / "run")
+    printed = capsys.readouterr().out
+    assert not {"\x1b", "\x9b"} & set(printed)
+
+
+def test_a_tilde_is_the_home_folder(data, encoder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(encoder.parent))
+    run(TASK, "--data", data, f"--model ~/{encoder.name} --steps 1 --out", tmp_path)
+    assert (tmp_path / "best/tokenizer.json").is_file()
+
+
 def test_code_in_a_model_folder_is_not_run(data, encoder, tmp_path):
     model = shutil.copytree(encoder, tmp_path / "model")
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -119,14 +149,13 @@ def test_two_processes(data, encoder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "message", "advised"),
     [
-        ("--max-tokens 129", "--max-tokens must be from 3 to 128"),
-        ("--target lable", "did you mean 'label'"),
-        ("--text 2", "both the column 'label'"),
-        ("--frozen 1", "--frozen must be"),
+        ("--max-tokens 129", "--max-tokens must be from 3 to 128", "--max-tokens 128"),
+        ("--target lable", "did you mean 'label'", "--target label"),
+        ("--text 2", "both the column 'label'", "--text 1"),
+        ("--frozen 1", "--frozen must be", "--frozen 0.9"),
     ],
 )
-def test_refusals(data, encoder, tmp_path, flags, message):
-    with pytest.raises(ValueError, match=message):
-        run(TASK, "--data", data, "--model", encoder, "--out", tmp_path / "run", flags)
+def test_refusals(data, encoder, tmp_path, flags, message, advised):
+    check_advice([TASK, "--data", data, "--model", encoder, "--out", tmp_path / "run"], flags, message, advised)

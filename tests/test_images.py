@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import re
 import shutil
 import struct
 import sys
@@ -12,7 +13,7 @@ import pytest
 import torch
 from helpers import assert_close, assert_identical, run, weights
 from PIL import Image
-from task_checks import check_resume, check_two_processes, moved, predictions, shown
+from task_checks import check_advice, check_resume, check_two_processes, moved, predictions, shown
 
 from tasks import images
 from trueloop.images import augmentation, pixels
@@ -177,6 +178,49 @@ def test_split_folders_and_a_datasets_set_give_the_same_weights(tmp_path, capsys
     assert len(predictions(tmp_path / "from-set", tmp_path / "set")) == 4
 
 
+def test_the_split_names_of_datasets_and_a_label_that_training_never_saw(tmp_path, capsys):
+    for split, each in (("training", 4), ("dev", 2), ("testing", 1), ("extra", 1)):
+        write_folders(tmp_path / "data" / split, each)
+    (tmp_path / "data/testing/NA").rename(tmp_path / "data/testing/\x1b[31mNA")
+    result = run(SMALL, "--data", tmp_path / "data", "--epochs 1 --out", tmp_path / "run")
+    assert (result["train/count"], result["val/count"], result["test/count"]) == (12, 6, 3)
+    printed = capsys.readouterr().out
+    assert "left out the split 'extra'" in printed and "\x1b" not in printed
+
+
+def test_split_folders_with_no_classes_are_doubted(tmp_path, capsys):
+    data = write_folders(tmp_path / "data", each=4)
+    (data / "NA").rename(data / "test")
+    run(SMALL, "--data", data, "--steps 1 --val-fraction 0 --test-fraction 0 --out", tmp_path / "run")
+    assert re.search("warning: .* are taken as classes", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_a_split_with_hidden_labels_is_left_out(tmp_path, typed, capsys):
+    import datasets
+
+    kind = datasets.ClassLabel(names=["0", "1"]) if typed else datasets.Value("int64")
+    features = datasets.Features({"image": datasets.Image(), "label": kind})
+    parts = {}
+    for split, labels in (("train", [0, 1] * 5), ("test", [-1] * 4)):
+        rows = [{"image": encoded(draw("NA", seed)), "label": label} for seed, label in enumerate(labels)]
+        parts[split] = datasets.Dataset.from_list(rows, features)
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "set")
+    assert run(SMALL, "--data", tmp_path / "set", "--steps 1 --out", tmp_path / "run")["test/count"] == 1
+    assert saved_meta(tmp_path / "run")["labels"] == ["0", "1"]
+    assert "left out this test split, whose labels are hidden" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("mode", "resized", "corner"),
+    [("center", (33, 20), (8, 2)), ("squash", (20, 20), (2, 2)), ("border", (20, 12), (2, -2))],
+)
+def test_timms_three_crops(mode, resized, corner):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (30, 50, 3), dtype=np.uint8))
+    expected = image.resize(resized, Image.Resampling.BILINEAR).crop((*corner, corner[0] + 16, corner[1] + 16))
+    assert (pixels.decode(encoded(image), "a", 16, pixels.Crop(0.8, mode, "bilinear")) == np.asarray(expected)).all()
+
+
 def test_an_edited_image_stops_a_resume(data, tmp_path):
     own = shutil.copytree(data, tmp_path / "data")
     run(SMALL, "--data", own, "--stop-at 1 --out", tmp_path / "run")
@@ -233,11 +277,22 @@ def test_a_timm_name_downloads_weights_for_training_only(data, tmp_path, monkeyp
 
     recipe = SimpleNamespace(input_size=(3, 8, 8), mean=(0.4,) * 3, std=(0.2,) * 3, fixed_input_size=False)
     timm = SimpleNamespace(create_model=create_model, get_pretrained_cfg={"tiny": recipe}.get, __spec__=sys.__spec__)
+    crop = {"crop_pct": 0.5, "crop_mode": "center", "interpolation": "nearest"}
+    timm.data = SimpleNamespace(resolve_data_config=lambda pretrained_cfg: pretrained_cfg | crop)
     monkeypatch.setitem(sys.modules, "timm", timm)
     run(TASK, "--data", data, "--model tiny --steps 1 --out", tmp_path / "run")
-    assert len(predictions(tmp_path / "run", data)) == 60
+    rows = predictions(tmp_path / "run", data)
+    assert len(rows) == 60
     assert asked == [True, False]
     assert weights(tmp_path / "run")["1.weight"].shape == (3, 192)
+    model = create_model("tiny", False, 3)
+    model.load_state_dict(weights(tmp_path / "run", "best"))
+    middle = torch.tensor(np.array(Image.open(rows[0]["image"]))[4:12, 4:12]).permute(2, 0, 1) / 255
+    expected = model((middle[None] - 0.4) / 0.2).softmax(-1).max().item()
+    assert float(rows[0]["probability"]) == pytest.approx(expected, abs=1e-5)
+    scores = run("--evaluate --cache-mb 0 --out", tmp_path / "run", "--data", shutil.copytree(data, tmp_path / "new"))
+    likelihoods = [float(row[f"p_{row['image'].split('/')[-2]}"]) for row in rows]
+    assert scores["test/loss"] == pytest.approx(-np.log(likelihoods).mean(), abs=1e-4)
     with pytest.raises(ValueError, match="not resnet, vit or a name in timm"):
         run(TASK, "--data", data, "--model tinny --out", tmp_path / "other")
 
@@ -252,18 +307,17 @@ def test_two_processes(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "message", "advised"),
     [
-        ("--image-size 5000", "--image-size must be from 4 to 2048"),
-        ("--magnitude 31", "--magnitude must be"),
-        ("--patch 4", "--patch needs --model vit"),
-        ("--model vit --patch 5", "--patch 5 --image-size 16"),
-        ("--target kind", "for `datasets` sets"),
+        ("--image-size 5000", "--image-size must be from 4 to 2048", "--image-size 4"),
+        ("--magnitude 31", "--magnitude must be", "--magnitude 30"),
+        ("--patch 4", "--patch needs --model vit", "--patch 4 --model vit"),
+        ("--model vit --patch 5", "--patch 5 --image-size 16", "--model vit --patch 8"),
+        ("--target kind", "for `datasets` sets", ""),
     ],
 )
-def test_refusals(data, tmp_path, flags, message):
-    with pytest.raises(ValueError, match=message):
-        run(SMALL, "--data", data, "--out", tmp_path / "run", flags)
+def test_refusals(data, tmp_path, flags, message, advised):
+    check_advice([SMALL, "--data", data, "--out", tmp_path / "run"], flags, message, advised)
 
 
 def test_a_folder_with_no_class_folders_is_refused(data, tmp_path):

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 from helpers import run
-from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
+from task_checks import check_advice, check_resume, check_two_processes, moved, predictions, shown, write_csv
 
 from trueloop.language.encoder_decoder import END, PAD, START, EncoderDecoder
 
@@ -90,17 +90,16 @@ def test_two_processes(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "message", "advised"),
     [
-        ("--max-tokens 4", r"words.csv, line \d+: 'word' has 5 characters.*--max-tokens"),
-        ("--target spelled", "did you mean 'spelt'"),
-        ("--heads 5", "multiple of --heads"),
-        ("--label-smoothing 1", "--label-smoothing"),
+        ("--max-tokens 4", r"words.csv, line \d+: 'word' has 5 characters.*--max-tokens", "--max-tokens 5"),
+        ("--target spelled", "did you mean 'spelt'", "--target spelt"),
+        ("--heads 5", "multiple of --heads", "--heads 5 --width 20"),
+        ("--label-smoothing 1", "--label-smoothing", "--label-smoothing 0"),
     ],
 )
-def test_refusals(data, tmp_path, flags, message):
-    with pytest.raises(ValueError, match=message):
-        run(TASK, "--data", data, "--out", tmp_path / "run", flags)
+def test_refusals(data, tmp_path, flags, message, advised):
+    check_advice([TASK, "--data", data, "--out", tmp_path / "run"], flags, message, advised)
 
 
 def test_bf16(data, tmp_path):

@@ -64,8 +64,12 @@ def random_crop(image: Any, least_area: float) -> Any:
     return image.resize(image.size, Image.Resampling.BILINEAR, box)
 
 
-def mixup(images: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+def mixup(images: Tensor, alpha: float, on_device: bool = False) -> tuple[Tensor, Tensor]:
     """Blend each image with the one before it in the shuffled batch. Returns the shares of those too."""
-    shares = torch.from_numpy(np.random.beta(alpha, alpha, len(images))).float().to(images.device)
+    if on_device:
+        alphas = torch.full((len(images),), float(alpha), device=images.device)
+        shares = torch.distributions.Beta(alphas, alphas, validate_args=False).sample()  # validating would wait
+    else:
+        shares = torch.from_numpy(np.random.beta(alpha, alpha, len(images))).float().to(images.device)
     shares = torch.minimum(shares, 1 - shares)  # each row stays mostly itself, so that an epoch uses them all
     return images.lerp(images.roll(1, dims=0), shares[:, None, None, None]), shares

@@ -15,12 +15,17 @@ import numpy as np
 import torch
 
 from trueloop.images import pixels
-from trueloop.tables.reader import SPLIT_NAMES, is_dataset_name
+from trueloop.images.pixels import Crop
+from trueloop.messages import warn
+from trueloop.split_names import SPLIT_NAMES, choose_splits, split_of
+from trueloop.tables.reader import is_dataset_name
 from trueloop.tables.table import clean_label, count, listing, log, suggest
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}  # and every name led by a dot
 IMAGES_AT_ONCE = 256
 MAX_FILE_BYTES = 2**30
+HIDDEN_LABEL = "-1"
+FORMAT_1_SPLITS = {"train", "validation", "valid", "val", "dev", "test"}  # the names that older runs knew
 
 
 @dataclass(slots=True)
@@ -31,12 +36,13 @@ class Picture:
     digest: bytes = b""  # of its pixels
     problem: str = ""  # why it cannot be read
     cached: np.ndarray | None = None
+    crop: Crop | None = None
 
     def pixels(self, size: int) -> np.ndarray:
         if self.cached is not None:
             return self.cached
         try:
-            return pixels.decode(self.read(), self.name, size)
+            return pixels.decode(self.read(), self.name, size, self.crop)
         except (pixels.Unreadable, OSError) as error:
             raise ValueError(f"{self.name} changed during the run ({error}); restore it") from None
 
@@ -67,7 +73,21 @@ def read_sources(cfg: Any) -> dict[str, ImageSet]:
     if "train" not in sets:
         raise ValueError(f"{cfg.data} has no train split, only {', '.join(sets)}")
     extra = {"val": cfg.val_data, "test": cfg.test_data}
-    return sets | {split: read_one(source, cfg, split) for split, source in extra.items() if source}
+    sets |= {split: read_one(source, cfg, split) for split, source in extra.items() if source}
+    return sets if cfg.run_format == 1 else without_hidden_labels(sets)
+
+
+def without_hidden_labels(sets: dict[str, ImageSet]) -> dict[str, ImageSet]:
+    """Benchmarks publish their test images with the label -1."""
+    if any(picture.label == HIDDEN_LABEL for picture in sets["train"].pictures):
+        return sets  # a class like any other
+    kept = {}
+    for split, images in sets.items():
+        if all(picture.label == HIDDEN_LABEL for picture in images.pictures):
+            log.info(f"{images.source}: left out this {split} split, whose labels are hidden ({HIDDEN_LABEL})")
+        else:
+            kept[split] = images
+    return kept
 
 
 def read_one(source: str, cfg: Any, split: str) -> ImageSet:
@@ -87,10 +107,12 @@ def read_own_splits(source: str, cfg: Any) -> dict[str, ImageSet]:
     elif cfg.image_column or cfg.target or cfg.subset:
         raise ValueError(f"--image-column, --target and --subset are for `datasets` sets, and {source} is not one")
     else:
-        sets = {split: read_classes(folder) for split, folder in split_folders(root).items()}
+        sets = {split: read_classes(folder) for split, folder in split_folders(root, cfg.run_format).items()}
     if not any(sets.values()):
         raise ValueError(f"{source} has no labelled images; give a folder with a folder of images for each class")
-    return {split: images for split, images in sets.items() if images}
+    for split in [split for split, images in sets.items() if not images]:
+        log.info(f"{sets.pop(split).source}: left out this {split} split, whose labels are hidden or missing")
+    return sets
 
 
 def read_unlabelled(source: str, cfg: Any) -> list[Picture]:
@@ -130,20 +152,20 @@ def read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def split_folders(root: Path) -> dict[str, Path]:
+def split_folders(root: Path, run_format: int = 2) -> dict[str, Path]:
     """train/, val/ and test/ if train/ holds class folders. Else `train` is a class, like `bus`."""
-    folders = [path for path in entries(root) if path.is_dir()]
-    trains = [path for path in folders if path.name.lower() == "train"]
-    others = [path for path in folders if path.name.lower() not in SPLIT_NAMES]
-    if not any(entry.is_dir() for path in trains for entry in entries(path)):
+    names = known_names([path.name for path in entries(root) if path.is_dir()], run_format)
+    trains = [name for name in names if split_of(name) == "train"]
+    if not any(entry.is_dir() for name in trains for entry in entries(root / name)):
+        if trains and any(SPLIT_NAMES.get(name.lower()) in ("val", "test") for name in names):
+            warn(f"{root}: {listing(names)} are taken as classes; if they are splits, give each a folder a class")
         return {"train": root}
-    splits: dict[str, Path] = {}
-    for path in (path for path in folders if path not in others):
-        if (first := splits.setdefault(SPLIT_NAMES[path.name.lower()], path)) != path:
-            raise ValueError(f"{root} has both {first.name} and {path.name}; keep one")
-    if others:
-        log.info(f"{root}: left out {listing([path.name for path in others])}, being neither train, val nor test")
-    return splits
+    return {split: root / name for split, name in choose_splits(names, str(root)).items()}
+
+
+def known_names(names: list[str], run_format: int) -> list[str]:
+    """An older run goes on with the splits that it began with."""
+    return [name for name in names if run_format > 1 or name.lower() in FORMAT_1_SPLITS]
 
 
 def read_classes(root: Path) -> ImageSet:
@@ -181,12 +203,10 @@ def read_dataset(source: str, cfg: Any, labelled: bool) -> dict[str, ImageSet]:
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is no folder of images, and `datasets` could not load it: {reason}") from None
-    parts, sets = loaded if isinstance(loaded, dict) else {"train": loaded}, {}
-    for name, part in parts.items():
-        split = SPLIT_NAMES.get(name, "train" if len(parts) == 1 else "")
-        if not split or split in sets:
-            log.info(f"{source}: left out the split {name!r}")
-            continue
+    parts = loaded if isinstance(loaded, dict) else {"train": loaded}
+    sets = {}
+    for split, name in choose_splits(known_names(list(parts), cfg.run_format) or parts, source).items():
+        part = parts[name]
         column = find_column(part, cfg.image_column, datasets.Image, "--image-column")
         files = part.select_columns([column]).cast_column(column, datasets.Image(decode=False))
         labels = [""] * len(part)
@@ -246,23 +266,25 @@ def usual_side(images: ImageSet) -> int:
     return statistics.median_low(sides or [0])
 
 
-def inspect(picture: Picture, size: int, keep: bool) -> Picture:
+def inspect(picture: Picture, size: int, keep: bool, crop: Crop | None = None) -> Picture:
     try:
-        decoded = pixels.decode(picture.read(), picture.name, size)
+        decoded = pixels.decode(picture.read(), picture.name, size, crop)
     except (pixels.Unreadable, OSError) as error:
         return replace(picture, problem=getattr(error, "strerror", None) or str(error))
-    return replace(picture, digest=hashlib.sha256(decoded.tobytes()).digest(), cached=decoded if keep else None)
+    fingerprint = hashlib.sha256(decoded.tobytes()).digest()
+    return replace(picture, digest=fingerprint, cached=decoded if keep else None, crop=crop)
 
 
-def inspect_all(pictures: list[Picture], size: int, keep: bool) -> Iterator[Picture]:
+def inspect_all(pictures: list[Picture], size: int, keep: bool, crop: Crop | None = None) -> Iterator[Picture]:
+    inspect_one = partial(inspect, size=size, keep=keep, crop=crop)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(pictures), IMAGES_AT_ONCE):
-            yield from pool.map(partial(inspect, size=size, keep=keep), pictures[start : start + IMAGES_AT_ONCE])
+            yield from pool.map(inspect_one, pictures[start : start + IMAGES_AT_ONCE])
 
 
-def readable(images: ImageSet, size: int, keep: bool) -> ImageSet:
+def readable(images: ImageSet, size: int, keep: bool, crop: Crop | None = None) -> ImageSet:
     """Decode every image now, so that none fails hours into a run. `keep` holds the pixels in memory."""
-    pictures = list(inspect_all(images.pictures, size, keep))
+    pictures = list(inspect_all(images.pictures, size, keep, crop))
     for picture in (picture for picture in pictures if picture.problem):
         log.info(f"left out {picture.name} ({picture.problem})")
     if not (good := [picture for picture in pictures if not picture.problem]):

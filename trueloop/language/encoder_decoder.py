@@ -1,7 +1,8 @@
 """An encoder-decoder Transformer on padded token ids, with cached greedy decoding.
 
 Only attention sees the padded rectangle. Every other layer runs on the real tokens alone, which
-about halves the work for rows of uneven length.
+about halves the work for rows of uneven length. With `static`, all layers run on the rectangle, so that
+no shape depends on the tokens and nothing waits for a GPU.
 """
 
 from typing import cast
@@ -9,6 +10,8 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from trueloop.text.attention import without_cudnn_attention
 
 PAD, START, END, UNKNOWN = range(4)
 NEIGHBOURS = 5  # each source token enters with those around it, which attention is slow to learn to find
@@ -28,6 +31,19 @@ class Layout:
     def pad(self, packed: Tensor) -> Tensor:
         padded = packed.new_zeros(self.real.numel(), packed.shape[1])
         return padded.index_copy_(0, self.places, packed).unflatten(0, self.real.shape)
+
+
+class StaticLayout(Layout):
+    """Keeps the padding among the tokens."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.real = ids != PAD
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        return packed.unflatten(0, self.real.shape)
 
 
 class Attention(nn.Module):
@@ -94,12 +110,12 @@ class EncoderDecoder(nn.Module):
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.head = nn.Linear(width, targets)
 
-    def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        """Next-token logits for each real token of `target`, row after row: (tokens, vocabulary)."""
-        return self.decode(target, *self.encode(source), cache={}, position=0)
+    def forward(self, source: Tensor, target: Tensor, static: bool = False) -> Tensor:
+        """Next-token logits, row after row, for each real token of `target`; with `static`, for each place."""
+        return self.decode(target, *self.encode(source, static), cache={}, position=0)
 
-    def encode(self, source: Tensor) -> tuple[Tensor, Layout]:
-        layout = Layout(source)
+    def encode(self, source: Tensor, static: bool = False) -> tuple[Tensor, Layout]:
+        layout = StaticLayout(source) if static else Layout(source)
         embedded = self.source_embedding(source)
         windows = F.pad(embedded, (0, 0, NEIGHBOURS // 2, NEIGHBOURS // 2)).unfold(1, NEIGHBOURS, 1)
         x = layout.pack(add_positions(embedded, 0)) + self.neighbours(layout.pack(windows).flatten(1))
@@ -108,32 +124,37 @@ class EncoderDecoder(nn.Module):
         return self.encoder_norm(x), layout
 
     def decode(self, target: Tensor, memory: Tensor, source: Layout, cache: Cache, position: int) -> Tensor:
-        layout = Layout(target)
+        layout = type(source)(target)
         x = layout.pack(add_positions(self.target_embedding(target), position))
         for block in self.decoder:
             x = cast(Block, block).decode(x, layout, memory, source, cache)
         return self.head(self.decoder_norm(x))
 
-    def generate(self, source: Tensor, max_tokens: int) -> Tensor:
+    def generate(self, source: Tensor, max_tokens: int, static: bool = False) -> Tensor:
         """Greedy decoding: (rows, max_tokens) ids, with PAD after each row's END."""
-        memory, layout = self.encode(source)
         cache: Cache = {}
         output = source.new_full((len(source), max_tokens), PAD)
         token = source.new_full((len(source), 1), START)
-        for position in range(max_tokens):
-            unfinished = token[:, 0] != PAD
-            if not unfinished.any():
-                break
-            logits = self.decode(token, memory, layout, cache, position)
-            output[unfinished, position] = logits[:, END:].argmax(dim=1) + END  # never PAD or START
-            token = output[:, position, None]
-            token = token.masked_fill(token == END, PAD)
+        with without_cudnn_attention():
+            memory, layout = self.encode(source, static)
+            for position in range(max_tokens):
+                unfinished = token[:, 0] != PAD
+                if not static and not unfinished.any():
+                    break
+                logits = self.decode(token, memory, layout, cache, position)
+                likeliest = logits[:, END:].argmax(dim=1) + END  # never PAD or START
+                if static:
+                    output[:, position] = likeliest.masked_fill(~unfinished, PAD)
+                else:
+                    output[unfinished, position] = likeliest
+                token = output[:, position, None]
+                token = token.masked_fill(token == END, PAD)
         return output
 
 
 def add_positions(x: Tensor, first: int) -> Tensor:
     """Sinusoids rather than a learned table, so an input may be longer than any seen in training."""
     length, width = x.shape[1:]
-    rates = 1000 ** -torch.linspace(0, 1, width // 2, device=x.device)
+    rates = torch.pow(1000, -torch.linspace(0, 1, width // 2, device=x.device))
     angles = torch.arange(first, first + length, device=x.device)[:, None] * rates
     return x + 2 * torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype)
