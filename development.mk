@@ -5,6 +5,7 @@ NANOGPT ?=
 PEER := $(if $(NANOGPT),--nanogpt $(NANOGPT))
 
 .PHONY: test-all test-gpu lint soak bench bench-recipe bench-sharding bench-gpu bench-strategies bench-tasks
+.PHONY: bench-finetune
 
 test-all: .venv/development
 	$(BIN)/pytest -q
@@ -40,6 +41,10 @@ bench-strategies: .venv/development
 
 bench-tasks: .venv/development
 	$(BIN)/python benchmarks/ready_tasks.py --data-dir $(DATA)
+
+bench-finetune: .venv/development
+	$(BIN)/pip install -q trl
+	$(BIN)/python benchmarks/finetune_peer.py --data $(DATA)/instruction-data.json
 
 .venv/development: .venv/base requirements-development.txt
 	$(BIN)/pip install -q -r requirements-development.txt

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import assert_close, curve, run, weights
-from task_checks import check_resume, check_two_processes, moved, predictions, shown, write_csv
+from task_checks import check_advice, check_resume, check_two_processes, moved, predictions, shown, write_csv
 from tiny_models import VOCABULARY, save_causal, save_encoder
 
 from trueloop.language import corpus
@@ -67,6 +67,19 @@ def test_a_prompt_is_continued(on_text, tmp_path, capsys):
     assert (rows[0]["prediction"], rows[2]["prediction"]) == (" was poor", " book was")
     with pytest.raises(OSError, match=r"did you mean 'prompts\.txt'"):
         run("--out", on_text[0], "--predict", tmp_path / "promts.txt")
+
+
+def test_a_prediction_prints_no_escape_codes(on_text, capsys):
+    run("--out", on_text[0], "--new-tokens 1 --predict", Path("\x1b]0;title\x07 the film was"))
+    assert capsys.readouterr().out == "?]0;title? the film was good\n"
+
+
+def test_prompts_are_read_in_the_code_page_of_the_training_text(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.txt").write_text("Жил старик у самого синего моря и ловил неводом рыбу\n" * 9, "cp1251")  # noqa: RUF001
+    (tmp_path / "prompts.txt").write_text("item 12: я", "cp1251")
+    run(*flags_for(folder, tmp_path / "a.txt"), "--steps 1 --out", tmp_path / "run")
+    assert predictions(tmp_path / "run", "~/prompts.txt")[0]["prompt"] == "item 12: я"
 
 
 def test_the_loss_is_that_of_from_pretrained_on_completions_only(on_pairs, tmp_path):
@@ -133,15 +146,14 @@ def test_an_encoder_is_refused(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "flags", "message"),
+    ("data", "flags", "message", "advised"),
     [
-        ("story.txt", "--context 97", "--context must be from 2 to 96"),
-        ("story.txt", "--separator :", "--separator needs"),
-        ("story.txt", "--delimiter tab", "--delimiter is for tables"),
-        ("pairs.jsonl", "--prompt promt", "did you mean 'prompt'"),
-        ("pairs.jsonl", "--text prompt --completion completion", "not both"),
+        ("story.txt", "--context 97", "--context must be from 2 to 96", "--context 96"),
+        ("story.txt", "--separator :", "--separator needs", ""),
+        ("story.txt", "--delimiter tab", "--delimiter is for tables", "--delimiter tab --text 1"),
+        ("pairs.jsonl", "--prompt promt", "did you mean 'prompt'", "--prompt prompt"),
+        ("pairs.jsonl", "--text prompt --completion completion", "not both", "--text prompt"),
     ],
 )
-def test_refusals(folder, tmp_path, data, flags, message):
-    with pytest.raises(ValueError, match=message):
-        run(*flags_for(folder, data), "--out", tmp_path / "run", flags)
+def test_refusals(folder, tmp_path, data, flags, message, advised):
+    check_advice([*flags_for(folder, data), "--out", tmp_path / "run"], flags, message, advised)

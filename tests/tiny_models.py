@@ -35,6 +35,36 @@ def save_encoder(folder, dropout=0.0):
     return save(transformers.BertModel(config), folder, "[CLS] $A [END]")
 
 
+CHAT_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}[CLS] the film was fine [TURN] {% endif %}"
+    "{% for m in messages %}{{ {'system': '[CLS]', 'user': '[USER]', 'assistant': '[BOT]'}[m.role] }} "
+    "{{ m.content }} [TURN] NA {% endfor %}{{ '[BOT] ' if add_generation_prompt }}"
+)
+
+
+def save_chat(folder, template=CHAT_TEMPLATE, dropout=0.0):
+    """A Llama whose turns end with another token than its texts, and with a word after that token."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(VOCABULARY) + 3,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        max_position_embeddings=96,
+        initializer_range=0.3,
+        attention_dropout=dropout,
+        eos_token_id=3,
+    )
+    save(transformers.LlamaForCausalLM(config), folder, "$A")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["[USER]", "[BOT]", "[TURN]"], special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def save_causal(folder, dropout=0.0):
     torch.manual_seed(0)
     sizes = {"vocab_size": len(VOCABULARY), "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 96}

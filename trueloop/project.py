@@ -18,7 +18,7 @@ TASK_PACKAGES = {
     "seq2seq": TABLE_PACKAGES,
     "images": ["pillow"],
     "classify": [*TABLE_PACKAGES, "transformers"],
-    "finetune": [*TABLE_PACKAGES, "transformers"],
+    "finetune": [*TABLE_PACKAGES, "transformers", "peft"],
 }
 
 
