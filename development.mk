@@ -4,7 +4,10 @@ TEXT := $(DATA)/tinyshakespeare.txt
 NANOGPT ?=
 PEER := $(if $(NANOGPT),--nanogpt $(NANOGPT))
 
-.PHONY: test-all test-gpu lint soak bench bench-recipe bench-sharding bench-gpu bench-strategies bench-tasks
+# Installed, so that a copy of train.py alone runs from any folder.
+train test test-all test-gpu soak: .venv/trueloop
+
+.PHONY: shipped test-all test-gpu lint soak bench bench-recipe bench-sharding bench-gpu bench-strategies bench-tasks
 .PHONY: bench-finetune
 
 test-all: .venv/development
@@ -12,6 +15,10 @@ test-all: .venv/development
 
 test-gpu: .venv/base
 	$(BIN)/pytest -q -rs tests/test_gpu.py
+
+# After an edit to train.py, a task or a strategy; see docs/installing.md.
+shipped: .venv/base
+	$(BIN)/python -m trueloop.code_record
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -45,6 +52,10 @@ bench-tasks: .venv/development
 bench-finetune: .venv/development
 	$(BIN)/pip install -q trl
 	$(BIN)/python benchmarks/finetune_peer.py --data $(DATA)/instruction-data.json
+
+.venv/trueloop: .venv/base pyproject.toml
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@
 
 .venv/development: .venv/base requirements-development.txt
 	$(BIN)/pip install -q -r requirements-development.txt

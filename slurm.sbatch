@@ -20,6 +20,8 @@ shift
 warned=false
 trap 'warned=true; mkdir -p "$out"; touch "$out/STOP"' USR1
 
+# Some versions of srun do not take --cpus-per-task from the job.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 srun --kill-on-bad-exit "${PYTHON:-.venv/bin/python}" train.py --out "$out" "$@" &
 training=$!
 wait "$training"

@@ -1,4 +1,4 @@
-"""Low-communication algorithms, a file each, and the runtime that they share. See docs/strategies.md.
+"""Low-communication algorithms, a file each. See docs/strategies.md.
 
 An algorithm's file may define `Options`, `DEFAULTS` and these functions, which get a `Replica`:
 
@@ -7,5 +7,7 @@ An algorithm's file may define `Options`, `DEFAULTS` and these functions, which 
     after_update(replica)          after every update
     sync(replica)                  at the end of every round, and after the last update
 
-replica.py is what they work with; replicas.py is what train.py talks to.
+trueloop/replicas/replica.py is what they work with.
 """
+
+import trueloop.compat  # noqa: F401  # for files that import the runtime from here

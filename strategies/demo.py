@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.replica import Replica
-from strategies.tiles import Tiles
-from train import require
+from trueloop.messages import require
+from trueloop.replicas.replica import Replica
+from trueloop.replicas.tiles import Tiles
 
 
 @dataclass

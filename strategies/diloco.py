@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from strategies import int8
-from strategies.replica import Replica
-from train import require
+from trueloop.messages import require
+from trueloop.replicas import int8
+from trueloop.replicas.replica import Replica
 
 
 @dataclass

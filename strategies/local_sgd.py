@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from strategies.replica import Replica, flatten, unflatten
-from train import gather, require
+from trueloop.messages import require
+from trueloop.processes import gather
+from trueloop.replicas.replica import Replica, flatten, unflatten
 
 
 @dataclass

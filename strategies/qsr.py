@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from strategies import local_sgd
-from strategies.replica import Replica
-from train import require
+from trueloop.messages import require
+from trueloop.replicas.replica import Replica
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from strategies.replica import Replica
-from train import require
+from trueloop.messages import require
+from trueloop.replicas.replica import Replica
 
 
 @dataclass

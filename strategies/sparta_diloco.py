@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strategies import diloco, sparta
-from strategies.replica import Replica
+from trueloop.replicas.replica import Replica
 
 
 @dataclass

@@ -1,1 +1,3 @@
-"""Ready-made tasks, a file each, and the readers that they share."""
+"""Ready-made tasks, a file each."""
+
+import trueloop.compat  # noqa: F401  # for files that import the readers from here

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 import train
+from trueloop.configure import configure
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "train.py"
@@ -31,6 +32,11 @@ def words(*flags):
 def run(*flags):
     """One run in this process. Returns its summary."""
     return train.main(words("--threads 1", *flags))
+
+
+def configured(*flags):
+    """The run that these flags ask for, before anything has started."""
+    return configure(words(*flags), train.Config)
 
 
 def launcher(processes, *options, config=ROOT / "accelerate_config.yaml"):
@@ -103,6 +109,12 @@ def error_lines(result):
 
 def environment(**variables):
     return os.environ | {name: str(value) for name, value in variables.items()}
+
+
+def with_trueloop(**variables):
+    """An environment in which a lone copy of train.py finds this tree's package, as it does after `make`."""
+    installed = (Path(sys.prefix) / "trueloop").exists() and Path(sys.prefix).resolve().parent == ROOT.resolve()
+    return environment(**variables) if installed else environment(PYTHONPATH=ROOT, **variables)
 
 
 def summary(out):

@@ -1,7 +1,6 @@
 """Started by the launcher in place of train.py: several runs in the same processes, since a launch costs seconds."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -9,7 +8,6 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import train
 
 for index, argv in enumerate(json.loads(Path(sys.argv[1]).read_text())):
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = f"run-{index}"  # each run meets under keys of its own
     print(f"run {index}: {argv}", flush=True)
     train.main(argv)
 

@@ -4,9 +4,7 @@ import pytest
 from helpers import assert_close, history, run, toy, weights
 from torch.utils._pytree import tree_leaves
 
-import train
-
-cuda_graphs = train.load_file("extras", "cuda_graphs")
+from trueloop.extras import cuda_graphs
 
 
 @pytest.mark.parametrize("flags", ["--odd-parameters --micro-batch-size 3", "--batch-norm --rows 17"])
@@ -24,12 +22,9 @@ def test_replays_into_fixed_tensors_give_the_eager_result(tmp_path, monkeypatch,
         recorded.append(replay)
         return replay, outputs
 
-    def attach(state):
-        state.compute = cuda_graphs.Graphs(state.compute, record, state.batch_norms)
-
-    monkeypatch.setattr(cuda_graphs, "attach", attach)
+    monkeypatch.setattr(cuda_graphs, "recorder", lambda run: record)
     run(*toy(tmp_path / "eager", flags))
     run(*toy(tmp_path / "graphs", flags, "--cuda-graphs"))
-    assert 4 <= len(recorded) <= 5  # full and short batches, in training and in evaluation
+    assert 4 <= len(recorded) - 1 <= 5  # the optimizer's; full and short batches, in training and in evaluation
     assert_close(weights(tmp_path / "graphs"), weights(tmp_path / "eager"), 0)
     assert history(tmp_path / "graphs") == history(tmp_path / "eager")

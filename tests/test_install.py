@@ -1,6 +1,7 @@
 """The wheel and a git URL, installed outside the checkout, and the projects that `trueloop init` starts."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tomllib
 
 import pytest
-from helpers import ROOT, execute, summary
+from helpers import ROOT, TOY, execute, summary
 
 from trueloop import project, samples
 
@@ -30,6 +31,12 @@ def new_environment(folder):
 
 
 @pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """One that has the libraries, and no trueloop."""
+    return new_environment(tmp_path_factory.mktemp("bare")) / "python"
+
+
+@pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as a git repository of its own, whatever is committed here."""
     folder = tmp_path_factory.mktemp("source") / "trueloop"
@@ -45,7 +52,9 @@ def test_an_install_trains_and_starts_projects(tmp_path, repository, source):
     if source == "wheel":
         succeed(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
         [target] = tmp_path.glob("*.whl")
-    succeed(programs / "python", "-m", "pip", "install", "--no-deps", "--no-build-isolation", target)
+    succeed(
+        programs / "python", "-m", "pip", "install", "--ignore-installed", "--no-deps", "--no-build-isolation", target
+    )
     probe = "from importlib.util import find_spec; print([find_spec(name) for name in ('train', 'tasks', 'extras')])"
     assert succeed(programs / "python", "-c", probe, cwd=tmp_path).strip() == "[None, None, None]"
 
@@ -60,6 +69,11 @@ def test_an_install_trains_and_starts_projects(tmp_path, repository, source):
         succeed(programs / "trueloop", *flags, "run", cwd=tmp_path)
     assert summary(tmp_path / "run")["processes"] == (2 if source == "wheel" else 1)
 
+    (tmp_path / "alone").mkdir()
+    shutil.copy(ROOT / "train.py", tmp_path / "alone")
+    succeed(programs / "python", "alone/train.py", *flags, "lone-run", "--parallel", "zero", cwd=tmp_path)
+    assert summary(tmp_path / "lone-run")["status"] == "finished"
+
     task = ["--task", "seq2seq"] if source == "git" else []
     succeed(programs / "trueloop", "init", "mine", *task, cwd=tmp_path)
     assert (tmp_path / "mine/train.py").read_bytes() == (ROOT / "train.py").read_bytes()
@@ -68,14 +82,47 @@ def test_an_install_trains_and_starts_projects(tmp_path, repository, source):
 
 
 @pytest.mark.parametrize("task", project.TASK_PACKAGES)
-def test_a_project_has_all_that_its_task_imports(tmp_path, task):
+def test_a_project_has_all_that_its_task_imports(tmp_path, bare_python, task):
     project.init_command([str(tmp_path), "--task", task])
     others = {f"{name}.py" for name in project.TASK_PACKAGES} - {f"{task}.py"}
     assert not others & {path.name for path in (tmp_path / "tasks").iterdir()}
     assert f"--task {task}" in (tmp_path / "Makefile").read_text()
     flags = getattr(samples, task)(tmp_path).split()
     offline = ["--help"] if task in ("classify", "finetune") else SMALL.split()  # their models need a download
-    succeed(sys.executable, "train.py", *flags, *offline, cwd=tmp_path)
+    succeed(bare_python, "train.py", *flags, *offline, cwd=tmp_path)
+
+
+def test_a_single_file_needs_only_the_libraries(tmp_path, bare_python):
+    project.init_command([str(tmp_path / "project"), "--single-file"])
+    (tmp_path / "alone").mkdir()
+    shutil.move(tmp_path / "project/train.py", tmp_path / "alone")
+    folder, text = tmp_path / "alone", (tmp_path / "alone/train.py").read_text()
+    script = (ROOT / "train.py").read_text().partition('"""\n')[2]
+    assert text.count("\n", 0, text.index(script)) < 45 and "def configure(" in text.partition(script)[2]
+    assert "no module named 'trueloop'" in execute([bare_python, "-c", "import trueloop"], cwd=folder).stderr.lower()
+
+    assert re.search(
+        r"--keep-steps .*\n +updates to checkpoint", succeed(bare_python, "train.py", "--help", cwd=folder)
+    )
+    flags = f"{samples.text(folder)} {SMALL} --width 16 --ema-decay 0.9 --out run".split()
+    launch = [bare_python, "-m", "accelerate.commands.launch", "--config_file", ROOT / "accelerate_config.yaml"]
+    succeed(*launch, "--num_processes", "2", "train.py", *flags, "--parallel", "fsdp", "--stop-at", "1", cwd=folder)
+    assert summary(folder / "run")["processes"] == 2
+    assert "resuming from" in succeed(bare_python, "train.py", *flags, cwd=folder)
+    assert "val/loss" in succeed(bare_python, "train.py", "--out", "run", "--evaluate", cwd=folder)
+    assert succeed(bare_python, "train.py", "--out", "run", "--predict", "7 times", cwd=folder).startswith("7 times")
+
+    (folder / "mine.py").write_text("from toy_task import *\nfrom train import gather, require, scheduled_rate")
+    shutil.copy(TOY, folder)
+    assert "finished" in succeed(bare_python, "train.py", "--task", "mine.py", cwd=folder)
+    refused = execute([bare_python, "train.py", "--lr", "-1"], cwd=folder)
+    assert refused.stderr == "error: --lr must be above 0, not -1.0\n"
+
+
+def test_a_single_file_with_a_task(tmp_path, bare_python):
+    project.init_command([str(tmp_path), "--task", "tabular", "--single-file"])
+    assert not (tmp_path / "trueloop").exists()
+    succeed(bare_python, "train.py", *samples.tabular(tmp_path).split(), *SMALL.split(), cwd=tmp_path)
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -1,4 +1,4 @@
-"""The tests can fail: each classic fault, planted in a copy of train.py, is caught."""
+"""The tests can fail: each classic fault, planted in a copy of the tree, is caught."""
 
 import re
 import shutil
@@ -9,31 +9,47 @@ from helpers import ROOT, execute
 
 FAULTS = {
     "the loss is normalized by rows, not by targets": (
-        "averaged_over / (count or 1)",
-        'averaged_over / totals["_rows"][0]',
+        "train.py",
+        "run.loss_scale.scaled(count) /",
+        "sum(rows for _, rows in passes) /",
         "test_step.py::test_any_cut_gives_the_gradient_of_the_whole_batch",
     ),
     "the noise does not go on after a resume": (
-        '    reseed(run.device, cfg.seed, "train", progress.step, cfg.rank)\n',
-        '    reseed(run.device, cfg.seed, "train", progress.step - vars(run).setdefault("first", progress.step))\n',
+        "train.py",
+        '"train", run.progress.step, run.rank)',
+        '"train", run.progress.step - vars(run).setdefault("first", run.progress.step))',
         "test_resume.py::test_a_resume_is_bit_identical",
     ),
     "evaluation drops the short last batch": (
+        "train.py",
         "range(0, len(rows), run.cfg.batch_size)",
         "range(0, max(len(rows) - run.cfg.batch_size + 1, 1), run.cfg.batch_size)",
         "test_evaluation.py::test_final_scores_count_each_row_once",
+    ),
+    "the writer gets the live tensors, not a copy": (
+        "trueloop/checkpoints.py",
+        "self.run, folder, self.snapshot)",
+        "self.run, folder, state)",
+        "test_resume.py::test_a_background_save_holds_the_state_of_its_own_step",
+    ),
+    "the weights are written in place": (
+        "trueloop/weights.py",
+        'with checksums.replacing_sealed(folder / f"{stem}.safetensors") as draft:',
+        'if (draft := folder / f"{stem}.safetensors", folder.mkdir(exist_ok=True), draft.write_bytes(b"")):',
+        "test_resume.py::test_a_full_disk_names_the_path_and_loses_nothing",
     ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(tmp_path, fault):
-    right, wrong, test = FAULTS[fault]
-    source = (ROOT / "train.py").read_text()
-    assert source.count(right) == 1
-    (tmp_path / "train.py").write_text(source.replace(right, wrong))
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    for folder in ("tests", "extras", "trueloop"):
+    file, right, wrong, test = FAULTS[fault]
+    for name in ("train.py", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    for folder in ("tests", "trueloop"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    source = (ROOT / file).read_text()
+    assert source.count(right) == 1
+    (tmp_path / file).write_text(source.replace(right, wrong))
     result = execute([sys.executable, "-m", "pytest", "-x", "-q", f"tests/{test}"], cwd=tmp_path)
     assert "1 failed" in result.stdout and re.search("^E +(assert|AssertionError)", result.stdout, re.M), result.stdout

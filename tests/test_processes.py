@@ -32,7 +32,7 @@ from helpers import (
 )
 from torch.distributed.checkpoint import FileSystemReader
 
-import train
+from trueloop.extras import slurm
 
 NOISY = "--noise --optimizer adamw --lr 0.01 --momentum 0.9 --steps 60 --eval-every 20 --threads 1"
 SLOW = "--pause 0.1"
@@ -202,6 +202,5 @@ def test_ranks_come_from_slurms_variables(tmp_path):
 
 
 def test_slurms_lists():
-    slurm = train.load_file("extras", "slurm")
     assert slurm.tasks_on_nodes("4(x2),1") == [4, 4, 1]
     assert [slurm.first_host(nodes) for nodes in ("a,b", "gpu[07-09,11],x", "r[2-3]n[1,4]")] == ["a", "gpu07", "r2n1"]

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from helpers import ROOT, TRAIN, execute, launcher, summary
+from helpers import ROOT, TRAIN, execute, launcher, summary, with_trueloop
 
 
 def test_editing_only_the_marked_section_makes_a_classifier(tmp_path):
@@ -11,7 +11,7 @@ def test_editing_only_the_marked_section_makes_a_classifier(tmp_path):
     above, _, below = re.split(r"^# ==== (?:Edit here|End of the task).*\n", TRAIN.read_text(), flags=re.MULTILINE)
     (tmp_path / "train.py").write_text(above + example + below)
     for command in ([*launcher(2), "train.py", "--stop-at", "20"], [sys.executable, "train.py"]):
-        result = execute([*command, "--out", "run"], cwd=tmp_path)
+        result = execute([*command, "--out", "run"], cwd=tmp_path, env=with_trueloop())
         assert result.returncode == 0, result.stderr
     assert "resuming" in result.stdout and summary(tmp_path / "run")["test/accuracy"] > 0.95
 

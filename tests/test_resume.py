@@ -10,11 +10,13 @@ from types import SimpleNamespace
 
 import filelock
 import pytest
+import safetensors.torch
 import torch.distributed.checkpoint as dcp
 from helpers import assert_close, assert_identical, checkpoints, curve, history, run, summary, toy, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train
+from trueloop import checkpoints as checkpoint_files
 
 NOISY = "--noise --batch-norm --optimizer adamw --momentum 0.9 --ema-decay 0.9 --schedule cosine --log-every 2"
 
@@ -155,7 +157,7 @@ def no_space(*_, **__):
     [
         (shutil, "disk_usage", lambda _: SimpleNamespace(free=100), "step-00000005"),
         (dcp.FileSystemWriter, "finish", no_space, "step-00000005"),
-        (train.safetensors.torch, "save_file", no_space, "best/model.safetensors"),
+        (safetensors.torch, "save_file", no_space, "best/model.safetensors"),
     ],
 )
 def test_a_full_disk_names_the_path_and_loses_nothing(tmp_path, unbroken, monkeypatch, target, name, stand_in, path):
@@ -169,21 +171,23 @@ def test_a_full_disk_names_the_path_and_loses_nothing(tmp_path, unbroken, monkey
 
 
 def test_a_background_save_holds_the_state_of_its_own_step(tmp_path, unbroken, monkeypatch):
-    write, step, moved_on = train.write_checkpoint, train.train_step, threading.Event()
+    write, step, moved_on = checkpoint_files.write_checkpoint, train.train_step, threading.Event()
+    written = []
 
-    def late_write(state, folder):
+    def late_write(state, folder, snapshot):
         assert moved_on.wait(30), "training waited for the writer"
-        write(state, folder)
+        write(state, folder, snapshot)
+        written.append(folder.name)
 
     def noting_step(state, passes):
-        totals = step(state, passes)
-        if state.progress.step == 4:
+        step(state, passes)
+        if state.progress.step == 5:
             moved_on.set()
-        return totals
 
-    monkeypatch.setattr(train, "write_checkpoint", late_write)
+    monkeypatch.setattr(checkpoint_files, "write_checkpoint", late_write)
     monkeypatch.setattr(train, "train_step", noting_step)
     run(*toy(tmp_path, NOISY, "--keep-steps 2 --stop-at 6"))
+    assert written == ["step-00000002", "step-00000006"]
     shutil.rmtree(tmp_path / "checkpoints/step-00000006")
     run(*toy(tmp_path, NOISY))
     assert_identical(tmp_path, unbroken)

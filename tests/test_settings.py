@@ -1,15 +1,14 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
-from helpers import TOY, run, toy, words
+from helpers import ROOT, TOY, configured, run, toy
 
-import train
+from trueloop.messages import flag
 
 
 def settings(*flags):
-    return train.read_settings(words(*flags)).cfg
+    return configured(*flags).cfg
 
 
 def from_yaml(folder, content, *flags):
@@ -70,7 +69,7 @@ def test_bad_yaml(tmp_path, content, message):
         ("--steps 1.5", "--steps takes int"),
         ("--steps", "not nothing"),
         ("--micro-batch-size some", "takes int, auto"),
-        ("--trackers mlflow", "--trackers takes tensorboard, wandb, none"),
+        ("--trackers board", "--trackers takes aim, comet_ml, mlflow, tensorboard, wandb"),
         ("--steps 3 4", "--steps takes int, not 3 4"),
         ("--batch-size 0", "--batch-size"),
         ("--lr -1", "--lr"),
@@ -133,7 +132,7 @@ REFUSED = {
     "FSDP_OFFLOAD_PARAMS": "true",
     "ACCELERATE_USE_DEEPSPEED": "true",
 }
-REFUSED |= {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
+REFUSED |= {"FSDP_SHARDING_STRATEGY": "HYBRID_SHARD"}
 
 
 def test_the_launchers_settings_are_honoured_or_refused(monkeypatch):
@@ -169,17 +168,17 @@ def test_help_has_a_line_for_every_setting(capsys):
     with pytest.raises(SystemExit):
         settings("--help")
     text = capsys.readouterr().out
-    for name in train.read_settings([]).settings:
-        assert re.search(rf"^{train.flag(name)} .*\n +\w+", text, re.MULTILINE), name
+    for name in configured().settings:
+        assert re.search(rf"^{flag(name)} .*\n +\w+", text, re.MULTILINE), name
 
 
 def test_every_setting_is_in_the_docs():
-    text = (Path(train.__file__).parent / "docs/settings.md").read_text()
-    assert [name for name in train.read_settings([]).settings if f"`{train.flag(name)}`" not in text] == []
+    text = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in configured().settings if f"`{flag(name)}`" not in text] == []
 
 
 def test_config_json(tmp_path):
     run(*toy(tmp_path, "--lr 0.01"))
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["format_version"], config["settings"]["lr"], config["settings"]["rows"]) == (1, 0.01, 21)
+    assert (config["format_version"], config["settings"]["lr"], config["settings"]["rows"]) == (2, 0.01, 21)
     assert {"torch", "accelerate"} <= config["versions"].keys()

@@ -10,7 +10,7 @@ import torch
 import toy_task
 from helpers import TOY, assert_close, assert_identical, curve, launch_many, run, weights
 
-from extras import shards
+from trueloop.extras import shards
 
 TASK = """
 import toy_task
@@ -85,8 +85,8 @@ def test_skewed_shards_hold_one_label_each_and_resume_exactly(out):
 
 
 def pretend_run(split, rank=0, processes=1, skew=1.0):
-    cfg = SimpleNamespace(seed=0, rank=rank, processes=processes, skew=skew, batch_size=64)
-    return SimpleNamespace(cfg=cfg, splits={"train": split}, task=None)
+    cfg = SimpleNamespace(seed=0, skew=skew, batch_size=64)
+    return SimpleNamespace(cfg=cfg, rank=rank, processes=processes, splits={"train": split}, task=None)
 
 
 @pytest.mark.parametrize(("skew", "purity"), [(1.0, 1.0), (0.6, 0.7), (0.0, 0.25)])

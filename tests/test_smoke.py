@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import TRAIN, assert_close, assert_identical, curve, environment, execute, launcher, summary, weights
+from helpers import TRAIN, assert_close, assert_identical, curve, execute, launcher, summary, weights, with_trueloop
 
 SMALL = "--steps 30 --width 32 --layers 2 --batch-size 8 --val-fraction 0.002 --test-fraction 0.002 --eval-every 10"
 SMALL += " --threads 1"
@@ -18,7 +18,9 @@ def folder(tmp_path_factory):
 
 
 def succeed(folder, start, flags):
-    env = environment(HF_HUB_OFFLINE=1, HF_HOME=folder / "no-config", PYTHONIOENCODING="ascii", CUDA_VISIBLE_DEVICES="")
+    env = with_trueloop(
+        HF_HUB_OFFLINE=1, HF_HOME=folder / "no-config", PYTHONIOENCODING="ascii", CUDA_VISIBLE_DEVICES=""
+    )
     result = execute([*start, "train.py", *SMALL.split(), *flags.split()], cwd=folder, env=env)
     assert result.returncode == 0, result.stderr
     return result
@@ -38,7 +40,7 @@ def test_it_learns_and_says_what_it_did(folder, first_run):
     assert all(part in result.stdout for part in ("sample:", "val/loss", "test/perplexity", f"runs/{out.name}"))
     assert "it/s" not in result.stdout + result.stderr
     expected = {"config.json", "history.csv", "summary.json", "tensorboard", "train.log", "model.txt", "checkpoints"}
-    assert {path.name for path in out.glob("[!.]*")} == expected | {"best", "final"}
+    assert {path.name for path in out.glob("[!.]*")} == expected | {"best", "final", "previews"}
 
 
 def test_it_stops_and_resumes_bit_for_bit(folder, first_run):
@@ -55,7 +57,7 @@ def test_two_processes_with_accumulation_give_the_same_weights(folder, first_run
     assert_close(weights(folder / "two"), weights(first_run[0]), 1e-3)  # Adam and Muon magnify rounding
 
 
-def test_a_missing_extra_is_named_in_one_line(folder):
-    result = execute([sys.executable, "train.py", "--parallel", "zero"], cwd=folder)
+def test_a_missing_task_is_named_in_one_line(folder):
+    result = execute([sys.executable, "train.py", "--task", "nothing"], cwd=folder, env=with_trueloop())
     [line] = result.stderr.splitlines()
-    assert result.returncode == 1 and line.startswith("error:") and "copy extras/zero.py" in line
+    assert result.returncode == 1 and line.startswith("error:") and "copy tasks/nothing.py" in line

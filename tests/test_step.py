@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from toy_task import make_rows
 
 import train
+from trueloop.settings import Settings
+from trueloop.state import Run
 
 
 @pytest.mark.parametrize("micro", [1, 3, 8])
@@ -141,8 +143,8 @@ def test_fp16_lowers_its_scale_until_gradients_fit_and_resumes_with_it(tmp_path)
 
 
 def rows_of(step, rank, processes, size, batch_size, micro, seed):
-    cfg = train.SimpleNamespace(rank=rank, processes=processes, seed=seed, batch_size=batch_size)
-    state = train.SimpleNamespace(cfg=cfg, task=None, splits={"train": range(size)}, order=(None, None))
+    state = Run(train.Config(seed=seed, batch_size=batch_size), Settings(), {"task": None}, {}, {}, set(), set(), 2)
+    state.rank, state.processes, state.splits = rank, processes, {"train": range(size)}
     state.micro_rows, state.steps_per_epoch = micro, -(-size // batch_size)
     return [batch.tolist()[:count] for batch, count in train.batch_at(state, step)]
 

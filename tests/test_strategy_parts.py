@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 import strategy_reference as reference
 import torch
-from helpers import TOY, assert_identical, curve, run, weights
+from helpers import TOY, assert_identical, configured, curve, run, weights
 
 import train
-from strategies import demo, diloco, int8, qsr, sparta
-from strategies.tiles import Tiles
+from strategies import demo, diloco, qsr, sparta
+from trueloop.replicas import int8
+from trueloop.replicas.tiles import Tiles
 
 
 def qsr_rounds(flags):
-    whole = train.read_settings(f"--strategy qsr {flags}".split())
+    whole = configured("--strategy qsr", flags)
     whole.total_steps = whole.cfg.steps
     replica = SimpleNamespace(cfg=whole.cfg, total_steps=whole.total_steps)
     replica.rate = lambda step: train.scheduled_rate(whole, step)
@@ -161,7 +162,7 @@ def test_a_finished_run_can_be_extended_and_evaluated(tmp_path):
         ("sparta-diloco --sparta-fraction 1.5", "--sparta-fraction"),
         ("demo --optimizer adamw", "--optimizer"),
         ("demo --demo-topk 0", "--demo-topk"),
-        ("tiles", "no function sync"),
+        ("__init__", "no function sync"),
     ],
 )
 def test_refusals(tmp_path, flags, message):

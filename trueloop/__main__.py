@@ -3,11 +3,13 @@
 import runpy
 import sys
 
-from trueloop.project import TEMPLATE, init_command
+from trueloop.plugins import TEMPLATE
 
 
 def main() -> None:
     if sys.argv[1:2] == ["init"]:
+        from trueloop.project import init_command
+
         init_command(sys.argv[2:])
         return
     sys.path.insert(0, str(TEMPLATE))  # for this run only, as when train.py is started as a script

@@ -1,14 +1,17 @@
 """What a run tells its user: plain lines, `warning:` lines and refusals."""
 
 import logging
+import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger("trueloop")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
 def require(condition: Any, message: str) -> None:
@@ -45,3 +48,39 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record))  # keeps clear of the progress bar
         sys.stdout.flush()
+
+
+class Warnings(logging.Filter):
+    """Collects a run's warnings, and lets each through once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        line = printable(record.getMessage())
+        if line in self.lines:
+            return False
+        self.lines.append(line)
+        return True
+
+
+def start_logging() -> list[str]:
+    """Print from the main process only. Returns the list to which warnings will be added."""
+    for handler in log.handlers:
+        handler.close()
+    rank = next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), "0")
+    log.handlers = [Console() if rank == "0" else logging.NullHandler()]
+    warnings = Warnings()
+    log.filters = [warnings]
+    log.propagate = False
+    log.setLevel(logging.DEBUG)
+    return warnings.lines
+
+
+def log_to_file(path: Path) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(Plain())
+    log.addHandler(handler)

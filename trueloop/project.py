@@ -1,17 +1,16 @@
-"""`trueloop init`: a folder of one's own with train.py, what its task needs, and a smoke test."""
+"""`trueloop init`: a folder of one's own with train.py, its task, the plumbing and a smoke test."""
 
 import argparse
-import ast
 import inspect
 import re
 import sys
 from pathlib import Path
 
-from trueloop import samples
+from trueloop import samples, single_file
+from trueloop.plugins import PACKAGE, TEMPLATE
 
-PACKAGE = Path(__file__).resolve().parent
-TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent  # a wheel, or the checkout
 TABLE_PACKAGES = ["pandas>=2.2", "openpyxl", "defusedxml"]
+COMMANDS = {"__main__.py", "project.py", "samples.py", "single_file.py", "smoke_test.txt"}  # of no use in a project
 TASK_PACKAGES = {
     "tabular": TABLE_PACKAGES,
     "forecast": TABLE_PACKAGES,
@@ -26,9 +25,10 @@ def init_command(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="trueloop init", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--task", choices=list(TASK_PACKAGES), help="default: the GPT inside train.py")
+    parser.add_argument("--single-file", action="store_true", help="put the plumbing at the end of train.py")
     args = parser.parse_args(argv)
     try:
-        write_project(args.folder, project_files(args.task))
+        write_project(args.folder, project_files(args.task, args.single_file))
     except OSError as error:
         sys.exit(f"error: {error}")
     flags = ' ARGS="--data FILE"' if args.task else ""
@@ -44,11 +44,15 @@ def write_project(folder: Path, files: dict[str, str]) -> None:
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def project_files(task: str | None) -> dict[str, str]:
+def project_files(task: str | None, in_one_file: bool = False) -> dict[str, str]:
     names = ["train.py", "accelerate_config.yaml", "requirements.txt", "Makefile"]
-    names += [f"extras/{path.name}" for path in (TEMPLATE / "extras").glob("*.py")]  # any flag may ask for one
-    names += ["tasks/__init__.py", *imported_files(f"tasks/{task}.py", set())] if task else []
+    names += ["tasks/__init__.py", f"tasks/{task}.py"] if task else []
+    names += [] if in_one_file else [f"strategies/{path.name}" for path in TEMPLATE.glob("strategies/*.py")]
     files = {name: (TEMPLATE / name).read_text(encoding="utf-8") for name in sorted(names)}
+    if in_one_file:
+        files["train.py"] = single_file.bundle(files["train.py"], [files[f"tasks/{task}.py"]] if task else [])
+    else:
+        files |= package_files()
     files["Makefile"] = files["Makefile"].split("\n# Targets for work on trueloop itself.")[0]
     if task:
         files["Makefile"] = files["Makefile"].replace("train.py $(ARGS)", f"train.py --task {task} $(ARGS)")
@@ -58,15 +62,11 @@ def project_files(task: str | None) -> dict[str, str]:
     return files
 
 
-def imported_files(name: str, found: set[str]) -> set[str]:
-    """A file of tasks/, and those that it imports, directly or not."""
-    found.add(name)
-    for node in ast.walk(ast.parse((TEMPLATE / name).read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and re.match(r"tasks\b", node.module or ""):
-            modules = [f"tasks.{alias.name}" for alias in node.names] if node.module == "tasks" else [node.module]
-            for path in {f"{module}".replace(".", "/") + ".py" for module in modules} - found:
-                imported_files(path, found)
-    return found
+def package_files() -> dict[str, str]:
+    """A copy of the package, so that the project depends on no installed one."""
+    paths = [path.relative_to(PACKAGE) for path in [*PACKAGE.rglob("*.py"), PACKAGE / "shipped.json"]]
+    kept = [path for path in sorted(paths) if path.parts[0] not in ("template", *COMMANDS)]
+    return {f"trueloop/{path.as_posix()}": (PACKAGE / path).read_text(encoding="utf-8") for path in kept}
 
 
 def smoke_test(task: str | None) -> str:

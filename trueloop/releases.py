@@ -1,6 +1,9 @@
 """The settings of runs that began in an earlier format, so that they go on as the models that they were."""
 
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 
@@ -24,3 +27,24 @@ FORMAT_1: dict[str | None, Earlier] = {
     "seq2seq": Earlier(),
     "images": Earlier(),
 }
+
+
+def earlier_settings(script: ModuleType, files: dict[str, Any], owners: dict[str, type]) -> Earlier:
+    """For the loaded task, which may be a user's that borrows a shipped one's options or defaults.
+
+    `owners` gives the class that declares each setting.
+    """
+    found = Earlier()
+    for task, earlier in FORMAT_1.items():
+        shipped = [script] if task is None else [sys.modules.get(f"tasks.{task}{end}") for end in ("", "_file")]
+        shipped = [
+            file for file in shipped if file and (task is None or Path(str(file.__file__)).parent.name == "tasks")
+        ]
+        for file in shipped:
+            if getattr(files["task"], "DEFAULTS", None) is getattr(file, "DEFAULTS", ()):
+                found.defaults = earlier.defaults
+        homes = ("trueloop.", *(file.__name__ for file in shipped if file))
+        for name, value in earlier.added.items():
+            if name in owners and owners[name].__module__.startswith(homes):
+                found.added[name] = value
+    return found

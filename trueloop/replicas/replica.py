@@ -1,0 +1,115 @@
+"""One process's copy of the model, as an algorithm sees it: flat weights, saved state and counted messages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trueloop.seeding import CPU
+from trueloop.state import Run
+
+
+class Replica:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.cfg: Any = run.cfg  # with the algorithm's own options
+        self.rank, self.processes, self.total_steps = run.rank, run.processes, run.total_steps
+        self.state: dict[str, Any] = {}  # the algorithm's own; it is checkpointed
+        self.bytes_sent = 0
+
+    @property
+    def step(self) -> int:
+        """How many updates are done."""
+        return self.run.progress.step
+
+    def rate(self, step: int) -> float:
+        """The learning rate of the update that follows `step` updates."""
+        return self.run.schedule.function(self.run, step)
+
+    def weights(self) -> Tensor:
+        """The trainable weights as one vector. Always a copy, so it can serve as an anchor."""
+        return flatten(self.run.parameters)
+
+    def set_weights(self, vector: Tensor) -> None:
+        unflatten_into(self.run.parameters, vector)
+
+    def checksum(self) -> int:
+        """Of the weights' bits, to tell whether replicas agree without sending them."""
+        return int(self.weights().view(torch.int32).sum())
+
+    def mean(self, tensor: Tensor, among: Sequence[int] | None = None) -> Tensor:
+        """The mean over all processes, or over the ranks `among`, which include this one."""
+        ranks = sorted(range(self.processes) if among is None else among)
+        if len(ranks) == 1 or not tensor.numel():
+            return tensor.clone()
+        self.bytes_sent += tensor.nbytes
+        return (sum_over_all(tensor) if len(ranks) == self.processes else sum_among(tensor, ranks)).div_(len(ranks))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every process's tensor, stacked by rank. All must give the same shape."""
+        if self.processes == 1:
+            return tensor[None].clone()
+        self.bytes_sent += tensor.nbytes
+        message = sendable(tensor)
+        messages = message.new_empty(self.processes, *message.shape)
+        dist.all_gather(list(messages), message)
+        return messages.to(tensor.device)
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """A new vector, of at least single precision."""
+    vector = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    return vector.to(torch.promote_types(vector.dtype, torch.float32))
+
+
+def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = vector.split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
+
+
+@torch.no_grad()
+def unflatten_into(tensors: Sequence[Tensor], vector: Tensor) -> None:
+    torch._foreach_copy_(list(tensors), unflatten(vector, tensors))
+
+
+def sendable(tensor: Tensor) -> Tensor:
+    """A copy to send. Processes that share a GPU talk over gloo, which wants it in host memory."""
+    device = CPU if dist.get_backend() == "gloo" else tensor.device
+    return tensor.detach().to(device, copy=True).contiguous()
+
+
+def sum_over_all(tensor: Tensor) -> Tensor:
+    message = sendable(tensor)
+    dist.all_reduce(message)
+    return message.to(tensor.device)
+
+
+def from_first(tensor: Tensor) -> Tensor:
+    """Process 0's tensor."""
+    message = sendable(tensor)
+    dist.broadcast(message, 0)
+    return message.to(tensor.device)
+
+
+def sum_among(tensor: Tensor, ranks: list[int]) -> Tensor:
+    """An all-reduce from direct messages, since a process group for every possible island would never end.
+
+    Each member adds up one slice and hands it to the others, which costs the link what a ring does.
+    """
+    message, me = sendable(tensor), dist.get_rank()
+    slices = dict(zip(ranks, message.view(-1).tensor_split(len(ranks)), strict=True))
+    theirs = {rank: piece for rank, piece in slices.items() if rank != me}
+    received = {rank: torch.empty_like(slices[me]) for rank in theirs}
+    exchange(send=theirs, receive=received)
+    slices[me] += sum(received.values())
+    exchange(send=dict.fromkeys(theirs, slices[me]), receive=theirs)
+    return message.to(tensor.device)
+
+
+def exchange(send: dict[int, Tensor], receive: dict[int, Tensor]) -> None:
+    messages = [dist.P2POp(dist.isend, tensor, rank) for rank, tensor in send.items()]
+    messages += [dist.P2POp(dist.irecv, tensor, rank) for rank, tensor in receive.items()]
+    for request in dist.batch_isend_irecv(messages):
+        request.wait()

@@ -1,0 +1,154 @@
+"""The settings that train.py's `Config` inherits, in the groups of --help, and the limits that a field can state."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import torch
+
+from trueloop.messages import require
+
+
+@dataclass(frozen=True)
+class Limit:
+    holds: Callable[[float], bool]
+    wording: str
+
+
+NOT_NEGATIVE = Limit(lambda number: 0 <= number < math.inf, "0 or more")
+ABOVE_ZERO = Limit(lambda number: 0 < number < math.inf, "above 0")
+BELOW_ONE = Limit(lambda number: number < 1, "below 1")
+
+Count = Annotated[int, NOT_NEGATIVE]
+PositiveInt = Annotated[int, ABOVE_ZERO]
+Amount = Annotated[float, NOT_NEGATIVE]
+Positive = Annotated[float, ABOVE_ZERO]
+Share = Annotated[float, NOT_NEGATIVE, BELOW_ONE]
+Factor = Annotated[float, ABOVE_ZERO, BELOW_ONE]
+
+# Marks a flag that is newer than some users' tasks. If a task or `Config` has a field of that name, the flag is theirs,
+# and ours keeps its default. So the package reads these from `run.common`, not from `run.cfg`.
+YIELDS = "yields to a user's field"
+
+
+@dataclass
+class RarerRecipe:
+    """Rarer settings that shape the result."""
+
+    task: str | None = None  # a name in tasks/, or a file; default: the task in train.py
+    init_from: str | None = None  # start from these weights: a run folder, a .safetensors or a .pt file
+    train_rows: Annotated[PositiveInt | None, YIELDS] = None  # train on this many rows only, to see a model overfit
+    shards: Literal["own", "skewed"] | None = None  # each process has its own data, or a label-skewed part
+    strategy: str | None = None  # a low-communication algorithm: a name in strategies/, or a file
+    base_batch_size: PositiveInt | None = None  # the batch size that the rates were tuned for; scales them
+    scale_betas: bool = False  # let --base-batch-size scale the momentum and betas too
+    clip_follows_lr: Annotated[bool | None, YIELDS] = None  # scale --clip-norm by the rate over its peak
+    bn_batches: Count = 0  # re-estimate BatchNorm for averaged weights from this many batches
+    schedule_unit: Literal["update", "epoch"] = "update"  # how often the rate moves after the warm-up
+    milestones: list[Count] | None = None  # step: the updates at which the rate is cut
+    plateau_patience: Count = 10  # plateau: probes without progress that pass before a cut
+    cycle_momentum: Annotated[bool | None, YIELDS] = None  # onecycle: move the momentum from 0.95 to 0.85 and back
+    monitor_mode: Literal["min", "max"] | None = None  # which way --monitor is better; default: told by its name
+
+
+@dataclass
+class Layout:
+    """Hardware and speed. These may change in mid-run."""
+
+    # cut each process's share of --batch-size into this many passes; the batch does not grow
+    gradient_accumulation_steps: Annotated[PositiveInt | None, YIELDS] = None
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None  # most rows a pass; another way to say the above
+    parallel: Literal["ddp", "zero", "fsdp"] = "ddp"  # shard nothing, the optimizer's state, or everything
+    workers: Count = 0  # loader processes for each training process
+    threads: PositiveInt | None = None  # CPU threads a process; default: cores / local processes
+    deterministic: bool = False  # use only reproducible kernels; matters on a GPU
+    tf32: Annotated[bool, YIELDS] = True  # let a GPU round fp32 matrix products and convolutions to TF32
+    compile: bool = False  # run the model and the loss through torch.compile
+    cuda_graphs: bool = False  # replay the passes and the optimizer as CUDA graphs
+
+
+@dataclass
+class Reporting:
+    """Probes and logs. These may change in mid-run."""
+
+    eval_every: Count | None = None  # updates between probes; default: an epoch, or a tenth of --steps; 0 = never
+    probe_rows: Count = 1024  # rows that a probe scores; 0 = the whole split
+    preview_every: PositiveInt = 1  # probes between the task's previews
+    log_every: PositiveInt | None = None  # updates between log rows; default: a hundredth of the run, 100 at most
+    trackers: list[str] | None = None  # none, or any of Accelerate's: tensorboard (default), wandb, mlflow and more
+    profile: bool = False  # write a trace of a few updates
+    peak_tflops: Amount | None = None  # of one device, for perf/mfu; known for the A100, H100 and H200
+
+
+@dataclass
+class Saving:
+    """Checkpoints and stopping. These may change in mid-run."""
+
+    checkpoint_every: Count | None = None  # updates between checkpoints; default: a tenth of the run; 0 = off
+    checkpoint_minutes: Amount = 30  # also save when the last checkpoint is this old; 0 = off
+    keep: PositiveInt = 2  # how many of the newest checkpoints stay
+    keep_steps: list[int] | None = None  # updates to checkpoint and to keep for good
+    stop_at: Count | None = None  # checkpoint and exit at this update, leaving the schedule alone
+    max_minutes: Positive | None = None  # checkpoint and exit after this long
+    timeout_minutes: Positive = 30  # how long to wait for a silent process before giving up
+
+
+@dataclass
+class Folder:
+    """The run folder, and what to do with it."""
+
+    out: str | None = None  # the run folder; default: runs/<task>-<hash of the settings that shape the result>
+    config: str | None = None  # a YAML file of settings; flags override it
+    restart: Annotated[bool, YIELDS] = False  # begin anew, and set the folder's old run aside
+    evaluate: bool = False  # score the weights in --out
+    predict: str | None = None  # run the weights in --out on this input
+    use: Annotated[Literal["best", "final", "ema"], YIELDS] = "best"  # which weights those two take
+
+
+GROUPS = (RarerRecipe, Layout, Reporting, Saving, Folder)
+
+
+@dataclass
+class Settings(Folder, Saving, Reporting, Layout, RarerRecipe):
+    if TYPE_CHECKING:
+        # What the package reads of `Config`, which gives these their defaults.
+        data: str | None = None
+        seed: int = 0
+        steps: int | None = None
+        epochs: int | None = None
+        batch_size: int = 0
+        val_fraction: float = 0
+        test_fraction: float = 0
+        mixed_precision: str = ""
+        optimizer: str = ""
+        lr: float = 0
+        muon_lr: float = 0
+        momentum: float = 0
+        beta2: float = 0
+        weight_decay: float = 0
+        clip_norm: float = 0
+        ema_decay: float = 0
+        schedule: str = ""
+        warmup_steps: float = 0
+        final_lr: float = 0
+        decay_share: float = 0
+        gamma: float = 0
+        monitor: str = ""
+        patience: int = 0
+
+        # What a run tells its task, through `Run.tell`.
+        rank: int = 0
+        processes: int = 0
+        device: torch.device = torch.device("cpu")
+        step: int = 0
+        total_steps: int = 0
+        meta: Any = None
+        new_data: bool = False
+        run_format: int = 0
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            frozen = name == "step" and self.cuda_graphs
+            require(not frozen, "a recording would freeze cfg.step, which the task reads; drop --cuda-graphs")
+            raise AttributeError(f"there is no setting {name!r}; add it to Config, or to the task's Options")

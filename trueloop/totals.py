@@ -1,0 +1,86 @@
+"""Adding up what run_batch returns, over passes and processes: (sum, count) pairs, and values for each row."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueloop.extras import coupling
+from trueloop.processes import gather
+from trueloop.state import Run, Totals
+
+
+def add_up(*parts: Totals) -> Totals:
+    """The sum of the pairs. Values for each row are left out."""
+    totals: Totals = {}
+    for part in parts:
+        for name, pair in part.items():
+            if isinstance(pair, tuple):
+                before = totals.get(name)
+                totals[name] = (before[0] + pair[0], before[1] + pair[1]) if before else pair
+    return totals
+
+
+def means(totals: Totals) -> dict[str, float]:
+    """Of the pairs that are logged."""
+    pairs = {name: pair for name, pair in totals.items() if isinstance(pair, tuple) and name[0] != "_"}
+    return {name: amount / count for name, (amount, count) in pairs.items() if np.ndim(amount + count) == 0 and count}
+
+
+def to_host(value: Any) -> Any:
+    """A tensor as a number or a NumPy array, in 64 bits so that long sums stay exact."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim == 0:
+        return value.item()
+    return value.detach().cpu().to(torch.promote_types(value.dtype, wide_type(value))).numpy()
+
+
+def wide_type(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.is_floating_point() else torch.int64
+
+
+def rows_to_host(values: Tensor | list) -> Any:
+    if isinstance(values, Tensor):
+        return values.detach().cpu().to(torch.float32 if values.dtype == torch.bfloat16 else values.dtype).numpy()
+    return values
+
+
+class Tally:
+    """One process's totals in a probe. Under each name with a value a row, it lists (batch, rank, the values)."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.totals: Totals = {}
+        self.batches = 0
+
+    def add(self, outputs: list[Totals]) -> None:
+        """The outputs of this process's passes over one batch."""
+        if hasattr(self.run.task, "batch_loss"):
+            outputs = [*outputs, coupling.scores(self.run, outputs, self.batches)]
+        for output in outputs:
+            for name, value in output.items():
+                if isinstance(value, tuple):
+                    pair = tuple(map(to_host, value))
+                    self.totals[name] = add_up({name: self.totals.get(name)}, {name: pair})[name]
+                elif len(value):
+                    self.totals.setdefault(name, []).append((self.batches, self.run.rank, rows_to_host(value)))
+        self.batches += 1
+
+
+def pool(run: Run, own: Totals) -> Totals:
+    """The tallies of all processes as one, with each row's values in the split's order."""
+    everyone = gather(run, own)
+    totals = add_up(*everyone)
+    for name in {name: None for tally in everyone for name in tally if name not in totals}:
+        pieces = sorted((piece for tally in everyone for piece in tally.get(name, [])), key=lambda piece: piece[:2])
+        totals[name] = join([values for _, _, values in pieces])
+    return totals
+
+
+def join(pieces: list[Any]) -> Any:
+    """One array; or a list, of lists' items or of rows that were padded to different lengths."""
+    if all(isinstance(piece, np.ndarray) for piece in pieces) and len({piece.shape[1:] for piece in pieces}) == 1:
+        return np.concatenate(pieces)
+    return [row for piece in pieces for row in piece]
