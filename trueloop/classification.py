@@ -1,27 +1,35 @@
 """What every classifier needs: a label map, scores, a confusion matrix to look at, and probabilities.
 
 load_data   meta = {"labels": label_map(labels of every split)};  encode_labels(labels, meta["labels"])
+            warn_of_unseen_labels({"train": labels, "test": labels})
 run_batch   return classification_pairs(logits, targets, model.training)
 metrics     return classification_metrics(totals)
 preview     return confusion_preview(totals, meta["labels"])
 predict     write_predictions(cfg, probability_columns(logits, meta["labels"]), table)
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trueloop.messages import printable, warn
 from trueloop.tables.numeric import NUMBER
-from trueloop.tables.table import listing, shorten
+from trueloop.tables.table import count, listing, shorten
 
 MAX_CLASSES = 50_000
-MAX_MATRIX_CLASSES = 1_000  # a confusion matrix grows with the square
+MAX_MATRIX_CLASSES = 1_000
+MAX_MATRIX_SIDE = 100  # a confusion matrix grows with the square, so past this neighbouring classes share a cell
+MAX_AUC_CLASSES = 100  # an exact AUC keeps rows x classes scores
 MAX_SHOWN_CLASSES = 30
 MAX_PROBABILITY_COLUMNS = 100
+CHUNK_CELLS = 1 << 22  # probabilities in memory at a time
 
 
 def label_map(labels: Iterable[str]) -> list[str]:
@@ -32,6 +40,21 @@ def label_map(labels: Iterable[str]) -> list[str]:
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"the labels have {len(classes):,} classes; the limit is {MAX_CLASSES:,}")
     return classes
+
+
+def warn_of_unseen_labels(labels: Mapping[str, Iterable[str]]) -> None:
+    """Warn of held-out labels that no training row has. `labels` holds each split's, a label a row."""
+    if "train" not in labels:
+        return
+    trained = set(labels["train"])
+    for split in [split for split in labels if split != "train"]:
+        unseen = Counter(label for label in labels[split] if label not in trained)
+        if unseen:
+            warn(
+                f"the {split} split has {count(unseen.total(), 'row')} with a label that training never saw "
+                f"({listing(sorted(unseen, key=label_order), 5)}), which the model cannot get right; "
+                f"check the spelling against {listing(sorted(trained, key=label_order), 5)}"
+            )
 
 
 def label_order(label: str) -> tuple[float, str, str]:
@@ -72,19 +95,53 @@ def classification_pairs(
     loss = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing * training)
     pairs = {"loss": (loss, rows), "accuracy": ((guesses == targets).sum(), rows)}
     if not training:
-        tallies = [each.bincount(minlength=classes) for each in (targets[guesses == targets], targets, guesses)]
+        ones = torch.ones_like(targets)
+        tallies = [tally(targets, (guesses == targets).long(), classes)]
+        tallies += [tally(targets, ones, classes), tally(guesses, ones, classes)]
         pairs["class_counts"] = (torch.stack(tallies), rows)
         if classes <= MAX_MATRIX_CLASSES:
-            cells = (targets * classes + guesses).bincount(minlength=classes**2)
-            pairs["confusion"] = (cells.view(classes, classes), rows)
+            group = math.ceil(classes / MAX_MATRIX_SIDE)
+            side = math.ceil(classes / group)
+            cells = tally(targets // group * side + guesses // group, ones, side**2)
+            pairs["confusion"] = (cells.view(side, side), rows)
     return pairs
 
 
+def tally(indices: Tensor, amounts: Tensor, size: int) -> Tensor:
+    """As `bincount`, which would make the host wait for a GPU to learn the result's size."""
+    return amounts.new_zeros(size).index_add_(0, indices, amounts)
+
+
+def auc_rows(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Add these to the pairs in evaluation, and `classification_metrics` gives `auc` too."""
+    if logits.size(1) > MAX_AUC_CLASSES:
+        return {}
+    return {"_log_probabilities": logits.float().log_softmax(-1), "_targets": targets}
+
+
 def classification_metrics(totals: Mapping[str, Any]) -> dict[str, float]:
-    """Macro-F1 over the classes that occur or are predicted, as scikit-learn takes it."""
+    """Macro-F1 over the classes that occur or are predicted, as scikit-learn takes it; with `auc_rows`, the AUC."""
     right, true, guessed = np.asarray(totals["class_counts"][0], dtype=np.float64)
     seen = true + guessed > 0
-    return {"macro_f1": float(np.mean(2 * right[seen] / (true + guessed)[seen]))}
+    scores = {"macro_f1": float(np.mean(2 * right[seen] / (true + guessed)[seen]))}
+    if "_targets" in totals and np.count_nonzero(true) > 1:
+        scores["auc"] = macro_auc(np.asarray(totals["_log_probabilities"]), np.asarray(totals["_targets"]))
+    return scores
+
+
+def macro_auc(log_probabilities: np.ndarray, targets: np.ndarray) -> float:
+    """The area under the ROC curve of each class that occurs against the rest, averaged."""
+    if log_probabilities.shape[1] == 2:  # the odds still tell rows apart whose probabilities round to 1
+        return auc(log_probabilities[:, 1] - log_probabilities[:, 0], targets == 1)
+    return float(np.mean([auc(log_probabilities[:, int(each)], targets == each) for each in np.unique(targets)]))
+
+
+def auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """The chance that a positive row outranks a negative one, with half for a tie (Mann and Whitney's U)."""
+    ranks = pd.Series(scores, dtype=np.float64).rank().to_numpy()
+    positives = int(positive.sum())
+    wins = ranks[positive].sum() - positives * (positives + 1) / 2
+    return float(wins / (positives * (len(scores) - positives)))
 
 
 def confusion_preview(totals: Mapping[str, Any], classes: Sequence[str]) -> dict[str, str | Tensor]:
@@ -95,19 +152,24 @@ def confusion_preview(totals: Mapping[str, Any], classes: Sequence[str]) -> dict
     if len(classes) > MAX_SHOWN_CLASSES:
         shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
         return {"confusion": 1 - torch.tensor(shares, dtype=torch.float32)[None]}
-    names = [shorten(label, 16) for label in classes]
+    names = [printable(shorten(label, 16)) for label in classes]
     rows = [["true \\ predicted", *names]]
     rows += [[name, *(f"{cell:.0f}" for cell in row)] for name, row in zip(names, matrix, strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return {"confusion": "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)}
 
 
-def probability_columns(logits: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """For `write_predictions`: the likeliest label, its probability, and (up to 100) that of each class."""
-    probabilities = logits.double().softmax(-1).cpu().numpy()
-    columns: dict[str, Any] = {"prediction": [classes[index] for index in probabilities.argmax(1)]}
-    probabilities = probabilities.round(6)
-    columns["probability"] = probabilities.max(1)
-    if len(classes) <= MAX_PROBABILITY_COLUMNS:
-        columns |= {f"p_{label}": probabilities[:, index] for index, label in enumerate(classes)}
-    return columns
+def probability_columns(logits: Tensor | Iterable[Tensor], classes: Sequence[str]) -> dict[str, Any]:
+    """For `write_predictions`: the likeliest label, its probability, and (up to 100) that of each class.
+
+    Given a generator of batches, it never holds rows x classes numbers that it does not write.
+    """
+    shown = classes if len(classes) <= MAX_PROBABILITY_COLUMNS else []
+    guesses, kept = [], []
+    for batch in [logits] if isinstance(logits, Tensor) else logits:
+        for chunk in batch.split(max(CHUNK_CELLS // len(classes), 1)):
+            probabilities = chunk.cpu().double().softmax(-1).numpy()
+            guesses += [classes[index] for index in probabilities.argmax(1)]
+            kept.append(np.column_stack([probabilities.max(1), probabilities[:, : len(shown)]]).round(6))
+    names = ["probability", *(f"p_{label}" for label in shown)]
+    return {"prediction": guesses} | dict(zip(names, np.concatenate(kept).T, strict=True))

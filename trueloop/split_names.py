@@ -10,6 +10,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+PLAINEST = ("train", "validation", "val", "test")
 
 
 def split_of(name: str) -> str:
@@ -25,7 +26,7 @@ def split_of(name: str) -> str:
     return ""
 
 
-def choose_splits(names: Iterable[str], source: str) -> dict[str, str]:
+def choose_splits(names: Iterable[str], source: str, noun: str = "split") -> dict[str, str]:
     """The one name that serves as each split, such as {"train": "train_sft", "test": "test_sft"}.
 
     A lone part with no known name is the train split. Otherwise the plainest name wins its split, and every
@@ -35,14 +36,18 @@ def choose_splits(names: Iterable[str], source: str) -> dict[str, str]:
     if len(names) == 1:
         return {split_of(names[0]) or "train": names[0]}
     chosen: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: name.lower() not in SPLIT_NAMES):
+    for name in sorted(names, key=lambda name: (stem(name) not in PLAINEST, stem(name) not in SPLIT_NAMES)):
         if split := split_of(name):
             chosen.setdefault(split, name)
     for split, name in chosen.items():
-        if name != split and name != "validation":
+        if stem(name) not in PLAINEST:
             log.info(f"{source}: took {name!r} as the {split} split")
     for name in names:
         if name not in chosen.values():
             report = warn if split_of(name) == "train" else log.info  # training data that goes unused is a surprise
-            report(f"{source}: left out the split {name!r}")
+            report(f"{source}: left out the {noun} {name!r}")
     return chosen
+
+
+def stem(name: str) -> str:
+    return name.partition(".")[0].lower()

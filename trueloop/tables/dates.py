@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from trueloop.tables.numeric import matches, missing, refuse
-from trueloop.tables.table import Table
+from trueloop.tables.table import Table, log
 
 MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
@@ -52,6 +52,11 @@ def date_order(table: Table, name: str, cfg: Any, usual: str = "") -> str:
     if not usual:
         refuse(table, name, unclear, "can be read in more than one way; set --date-order dmy, mdy or ymd")
     return usual
+
+
+def report_order(name: str, order: str) -> None:
+    if order:
+        log.info(f"column {name!r}: read as with --date-order {order}")
 
 
 def to_times(table: Table, name: str, order: str, mend: str = "mend it") -> pd.DatetimeIndex:

@@ -3,34 +3,72 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
-from trueloop.tables.numeric import find_decimal_mark
+from trueloop.tables.numeric import MARKS, settle_decimal_mark
 from trueloop.tables.table import MAX_FIELD_CHARS, Table, fold, log
 
 DELIMITERS = "\t;|,"  # a tie goes to the first: commas are the likeliest to be part of a value
 NO_DELIMITER = "\0"  # for a file of one column; `decode` lets no NUL through
 SAMPLE_ROWS = 200
+DELIMITER_NAMES = {"tab": "\t", "space": " "}
+LIKELY_MARKS = {",": ".", ";": ","}  # the decimal mark that goes with a delimiter
 
 
-def read_delimited(text: str, source: str, cfg: Any, expect: Sequence[str]) -> Table:
+def read_delimited(
+    text: str, source: str, cfg: Any, expect: Sequence[str], usual: Mapping[str, str] | None = None
+) -> Table:
+    """`usual` is the `reading` of the training data, which decides what this file leaves open."""
     csv.field_size_limit(MAX_FIELD_CHARS)
-    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(cfg.delimiter, cfg.delimiter)
+    usual = usual or {}
+    delimiter = as_character(cfg.delimiter)
     if len(delimiter) > 1 or delimiter in ('"', "\n", "\r"):
-        raise ValueError(f"--delimiter {cfg.delimiter!r} cannot separate fields; give one character, or tab")
+        raise ValueError(f"--delimiter {cfg.delimiter!r} cannot separate fields; give one character, tab or space")
     if hint := re.match(r'"?sep=(.)"?.*', text):  # Excel's own way to name the delimiter
-        delimiter, text = delimiter or hint[1], text[hint.end() :]
-    delimiter = delimiter or detect_delimiter(text, expect)
-    quoted = cfg.quotes == "csv" or (cfg.quotes == "auto" and not has_plain_quotes(text, delimiter))
-    if not quoted and cfg.quotes == "auto":
-        log.info(f"{source}: its quotes do not pair up, so they are kept as text (--quotes)")
+        delimiter = delimiter or hint[1]
+        text = text[hint.end() :]
+    delimiter = delimiter or detect_delimiter(text, expect, as_character(usual.get("delimiter", "")))
+    quoted = uses_quotes(text, source, delimiter, cfg, usual)
     table = table_from_rows(parse(text, source, delimiter, quoted), source, "line", cfg, expect)
     # Where semicolons separate fields, 1.234 may well be a thousand and more.
-    return replace(table, decimal=find_decimal_mark(table, point_is_usual=delimiter != ";"))
+    mark, matters = settle_decimal_mark(table, point_is_usual=delimiter != ";", usual=usual_mark(delimiter, usual))
+    decimal = cfg.decimal if cfg.decimal != "auto" else name_of(mark, MARKS)
+    reading = {
+        "delimiter": "" if delimiter == NO_DELIMITER else name_of(delimiter, DELIMITER_NAMES),
+        "quotes": "" if quoted else "text",
+        "decimal": decimal if matters else "",
+    }
+    return replace(table, decimal=mark, reading={name: value for name, value in reading.items() if value})
+
+
+def as_character(delimiter: str) -> str:
+    return "\t" if delimiter == "\\t" else DELIMITER_NAMES.get(delimiter, delimiter)
+
+
+def name_of(character: str, names: Mapping[str, str]) -> str:
+    return next((name for name in names if names[name] == character), character)
+
+
+def uses_quotes(text: str, source: str, delimiter: str, cfg: Any, usual: Mapping[str, str]) -> bool:
+    if cfg.quotes != "auto":
+        return cfg.quotes == "csv"
+    if has_plain_quotes(text, delimiter):
+        log.info(f"{source}: its quotes do not pair up, so they are kept as text (--quotes)")
+        return False
+    # A quoted first field, or a doubled quote, shows that another program saved this file.
+    as_in_training = delimiter == as_character(usual.get("delimiter", "")) and not re.search(r'\A"|""', text)
+    return not (as_in_training and usual.get("quotes") == "text")
+
+
+def usual_mark(delimiter: str, usual: Mapping[str, str]) -> str:
+    """The training data's decimal mark, unless a new delimiter speaks for the other one."""
+    mark = MARKS.get(usual.get("decimal", ""), "")
+    is_new = delimiter != as_character(usual.get("delimiter", ""))
+    return "" if is_new and LIKELY_MARKS.get(delimiter, mark) != mark else mark
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -60,10 +98,10 @@ def parse(text: str, source: str, delimiter: str, quoted: bool) -> Iterator[Row]
         raise ValueError(f"{source}, line {line}: {problem}") from None
 
 
-def detect_delimiter(text: str, expect: Sequence[str]) -> str:
+def detect_delimiter(text: str, expect: Sequence[str], usual: str = "") -> str:
     """The one that cuts the most rows into the same number of fields, unless the file has one column."""
     samples = {delimiter: sample_rows(text, delimiter) for delimiter in DELIMITERS}
-    best = max(samples, key=lambda delimiter: evenness(samples[delimiter]))
+    best = max(samples, key=lambda delimiter: (evenness(samples[delimiter]), delimiter == usual))
     rows, names = samples[best], set(map(fold, expect))
     header = next((cells for cells in rows[:TITLE_ROWS] if len(cells) > 1 and names & set(map(fold, cells))), None)
     first_is_name = bool(rows) and len(rows[0]) == 1 and fold(rows[0][0]) in names

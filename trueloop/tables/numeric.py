@@ -36,6 +36,7 @@ WRITTEN_WITH = {  # by decimal mark; thousands come in threes, or in twos as in 
     ".": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([, '][0-9]{2,3})*[, '][0-9]{3})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
     ",": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([. '][0-9]{3})+)(,[0-9]*)?|,[0-9]+)([eE][-+]?[0-9]+)?",
 }
+WITH_UNIT = re.compile(r"[-+]?[0-9][0-9.,]*\s?((?:[^\W\d]|°)[^\d\s]{0,11}[23]?)")
 MARKS = {"point": ".", "comma": ","}
 
 
@@ -69,16 +70,43 @@ def readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
 def find_decimal_mark(table: Table, point_is_usual: bool) -> str:
     """The mark that the file's columns of numbers agree on, or "". It settles values such as 1,234."""
-    marks, has_commas = set(), False
+    return settle_decimal_mark(table, point_is_usual)[0]
+
+
+def settle_decimal_mark(table: Table, point_is_usual: bool, usual: str = "") -> tuple[str, bool]:
+    """That mark, and whether any number depends on it. `usual` holds where the file itself does not tell."""
+    telling: set[str] = set()
+    present: set[str] = set()
     for name in table.names:
         cells = pd.Series(table.frame[name].iloc[:10_000].unique())
-        point, comma = readings(cells := bare(cells[~missing(cells)]))
+        cells = bare(cells[~missing(cells)])
+        point, comma = readings(cells)
         if (point | comma).all():
-            marks |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
-            has_commas |= cells.str.contains(",").any()
-    if len(marks) == 1:
-        return marks.pop()
-    return "." if point_is_usual and not has_commas else ""
+            telling |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
+            present |= {mark for mark in ".," if cells.str.contains(mark, regex=False).any()}
+    if len(telling) == 1:
+        return telling.pop(), True
+    if usual and not telling:
+        return usual, bool(present)
+    return "." if point_is_usual and "," not in present else "", bool(present)
+
+
+def unit_of(table: Table, name: str) -> str:
+    """The unit that follows every number of the column, as in `50.5 kg`; "" if there is no such thing."""
+    cells = table.frame[table.find(name)]
+    cells = cells[~missing(cells)].str.strip()
+    first = WITH_UNIT.fullmatch(cells.iloc[0]) if len(cells) else None
+    if not first or not cells.str.endswith(first[1]).all():
+        return ""
+    return first[1] if number_share(without_unit(table, name, first[1]), name) == 1 else ""
+
+
+def without_unit(table: Table, name: str, unit: str) -> Table:
+    """The one column, with bare numbers."""
+    cells = table.frame[table.find(name)]
+    if unit:
+        cells = cells.str.strip().str.removesuffix(unit).str.strip()
+    return replace(table, frame=cells.to_frame(name))
 
 
 def number_share(table: Table, name: str) -> float:

@@ -6,7 +6,7 @@
 
     splits = load_splits(cfg, {"--target": cfg.target})  # {"train": Table, "val": ..., "test": ...}
     labels = splits["train"].labels(cfg.target)
-    meta = {"digest": digest(splits.values())}
+    meta = {"digest": digest(splits.values()), **reading_facts(splits["train"], cfg)}
 
 `trueloop.tables.numeric` and `trueloop.tables.dates` turn a column's text into numbers and times.
 """
@@ -16,28 +16,33 @@ import io
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trueloop.encoding import decode
+from trueloop.encoding import decode, detect_encoding, is_unicode
+from trueloop.messages import flag, log, warn
 from trueloop.tables.delimited import read_delimited
+from trueloop.tables.folder import FILE_SUFFIXES, SPLIT_NAMES, join_shards, split_files, split_shards
+from trueloop.tables.numeric import missing, number_share
 from trueloop.tables.records import looks_like_json, read_dataset, read_json, read_parquet
-from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, TableOptions, count, digest, log, suggest
+from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, TableOptions, count, digest, is_format_1, suggest
 from trueloop.tables.workbook import read_workbook
 
-__all__ = ["Table", "TableOptions", "digest", "load_splits", "read_sources", "read_table", "split_rows"]
+__all__ = [
+    "Table",
+    "TableOptions",
+    "digest",
+    "load_splits",
+    "read_sources",
+    "read_table",
+    "reading_facts",
+    "split_rows",
+    "without_hidden_splits",
+]
 
-SPLIT_NAMES = {
-    "train": "train",
-    "validation": "val",
-    "valid": "val",
-    "val": "val",
-    "dev": "val",
-    "test": "test",
-}
-FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"}
 FORMAT_FLAGS = {  # which formats a flag has any effect on
     "encoding": ["CSV", "JSON"],
     "delimiter": ["CSV"],
@@ -48,6 +53,8 @@ FORMAT_FLAGS = {  # which formats a flag has any effect on
     "subset": ["a dataset"],
 }
 
+Reading = Mapping[str, str]
+
 
 def load_splits(cfg: Any, required: Mapping[str, str] | None = None, expect: Sequence[str] = ()) -> dict[str, Table]:
     """The "train", "val" and "test" rows: the data's own splits or files, or else a seeded split.
@@ -57,6 +64,7 @@ def load_splits(cfg: Any, required: Mapping[str, str] | None = None, expect: Seq
     """
     required = required or {}
     tables = read_sources(cfg, [*required.values(), *expect])
+    tables = without_hidden_splits(tables, [tables["train"].find(name, flag) for flag, name in required.items()], cfg)
     for split, table in tables.items():
         tables[split] = table.without_blanks([table.find(name, flag) for flag, name in required.items()])
     return split_rows(tables, cfg)
@@ -75,18 +83,52 @@ def read_sources(cfg: Any, expect: Sequence[str] = ()) -> dict[str, Table]:
         raise ValueError(f"{cfg.data} has no train split, only {', '.join(tables)}")
     for split, source in (("val", cfg.val_data), ("test", cfg.test_data)):
         if source:
-            tables[split] = read_table(source, cfg, tables["train"].names, split)
+            usual = reading_facts(tables["train"], cfg).get("reading")
+            tables[split] = read_table(source, cfg, tables["train"].names, split, usual)
     if not getattr(cfg, "meta", None):
         refuse_unused_flags(tables, cfg)
     return tables
+
+
+def reading_facts(train: Table, cfg: Any) -> dict[str, dict[str, str]]:
+    """For meta: what was guessed about the training file. --evaluate and --predict then guess the same."""
+    return {} if is_format_1(cfg) else {"reading": train.reading}
+
+
+def without_hidden_splits(tables: dict[str, Table], names: Sequence[str], cfg: Any) -> dict[str, Table]:
+    """Leave out, and report, a held-out split that withholds one of these columns, as a benchmark's test set does."""
+    kept = dict(tables)
+    for split in [split for split in tables if split != "train"]:
+        asked_for = bool(getattr(cfg, f"{split}_data", ""))
+        for name in names:
+            if asked_for:
+                tables[split].find(name)  # in a file that was named, a missing column is a mistake
+            if split in kept and is_hidden(tables[split], tables["train"], name, cfg):
+                report = warn if asked_for else log.info
+                report(f"{kept.pop(split).source}: left out this {split} split, as its {name!r} is hidden")
+    return kept
+
+
+def is_hidden(table: Table, train: Table, name: str, cfg: Any) -> bool:
+    """Whether the column is absent, or has in all rows a placeholder that is no value in training."""
+    try:
+        cells = table.frame[table.find(name)]
+    except ValueError:
+        return True
+    if (cells.str.strip() == "").all():
+        return True
+    if is_format_1(cfg):
+        return False
+    values = set(table.labels(name))
+    is_placeholder = values in ({"-1"}, {"?"}) or (missing(cells).all() and number_share(train, name) >= 0.5)
+    return bool(is_placeholder) and values.isdisjoint(train.labels(name))
 
 
 def refuse_unused_flags(tables: dict[str, Table], cfg: Any) -> None:
     formats = {table.format for table in tables.values()}
     for name, users in FORMAT_FLAGS.items():
         if getattr(cfg, name) != getattr(TableOptions, name) and formats.isdisjoint(users):
-            flag = "--" + name.replace("_", "-")
-            raise ValueError(f"{flag} is for {' or '.join(users)}, and {cfg.data} is not that; drop the flag")
+            raise ValueError(f"{flag(name)} is for {' or '.join(users)}, and {cfg.data} is not that; drop the flag")
 
 
 def split_rows(tables: dict[str, Table], cfg: Any) -> dict[str, Table]:
@@ -106,23 +148,28 @@ def split_rows(tables: dict[str, Table], cfg: Any) -> dict[str, Table]:
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
-def read_table(source: str | Path, cfg: Any, expect: Sequence[str] = (), split: str = "test") -> Table:
+def read_table(
+    source: str | Path, cfg: Any, expect: Sequence[str] = (), split: str = "test", usual: Reading | None = None
+) -> Table:
     """Read one table; `cfg` has the fields of `TableOptions`. Of a source with several splits, `split`.
 
     `expect` holds the column names that the caller will look for, which help to find the header.
+    `usual` decides what the file leaves open; by default it is what `reading_facts` put in the run's meta.
     """
-    tables = read_own_splits(str(source), cfg, expect)
+    tables = read_own_splits(str(source), cfg, expect, usual)
     if len(tables) > 1 and split not in tables:
         raise ValueError(f"{source} has no {split} split, only {', '.join(tables)}")
     return tables[split] if len(tables) > 1 else next(iter(tables.values()))
 
 
-def read_own_splits(source: str, cfg: Any, expect: Sequence[str]) -> dict[str, Table]:
-    path, expect = Path(source).expanduser(), [name for name in expect if name]
+def read_own_splits(source: str, cfg: Any, expect: Sequence[str], usual: Reading | None = None) -> dict[str, Table]:
+    path = Path(source).expanduser()
+    expect = [name for name in expect if name]
+    usual = usual or (getattr(cfg, "meta", None) or {}).get("reading")
     if path.is_dir() and not any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
-        tables = {name: read_file(file, cfg, expect) for name, file in split_files(path).items()}
+        tables = read_folder(path, cfg, expect, usual)
     elif path.exists() and not path.is_dir():
-        tables = {"train": read_file(path, cfg, expect)}
+        tables = {"train": read_file(path, cfg, expect, usual)}
     elif path.is_dir() or is_dataset_name(source):
         tables = read_dataset(source, cfg, SPLIT_NAMES)
     else:
@@ -131,40 +178,50 @@ def read_own_splits(source: str, cfg: Any, expect: Sequence[str]) -> dict[str, T
     for table in tables.values():
         if len(table) == 0:
             raise ValueError(f"{table.source} has no rows")
-        log.info(f"{table.source}: read {count(len(table), 'row')} of {count(len(table.names), 'column')}")
+        log.info(describe(table))
     return tables
+
+
+def describe(table: Table) -> str:
+    """Its size, and each guess as the flag that would overrule it."""
+    size = f"{table.source}: read {count(len(table), 'row')} of {count(len(table.names), 'column')}"
+    guesses = " ".join(f"{flag(name)} {value!r}" for name, value in table.reading.items())
+    return f"{size}, as with {guesses}" if guesses else size
 
 
 def is_dataset_name(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and Path(source).suffix.lower() not in FILE_SUFFIXES
 
 
-def split_files(folder: Path) -> dict[str, Path]:
-    """The files train.*, val.* and test.* in a folder."""
-    files: dict[str, Path] = {}
-    for file in sorted(folder.iterdir()):
-        split = SPLIT_NAMES.get(file.name.partition(".")[0].lower())
-        if split and file.is_file() and files.setdefault(split, file) != file:
-            raise ValueError(f"{folder} has both {files[split].name} and {file.name}; give --data a file")
-    if not files:
-        raise ValueError(f"{folder} is a folder with no train.*, val.* or test.* file; give --data a file")
-    return files
+def read_folder(folder: Path, cfg: Any, expect: Sequence[str], usual: Reading | None) -> dict[str, Table]:
+    if is_format_1(cfg):
+        return {split: read_file(file, cfg, expect) for split, file in split_files(folder).items()}
+    shards = split_shards(folder)
+    tables: dict[str, Table] = {}
+    for split in sorted(shards, key=lambda split: split != "train"):
+        tables[split] = join_shards([read_file(file, cfg, expect, usual) for file in shards[split]])
+        usual = usual or tables[split].reading
+    return tables
 
 
-def read_file(path: Path, cfg: Any, expect: Sequence[str]) -> Table:
+def read_file(path: Path, cfg: Any, expect: Sequence[str], usual: Reading | None = None) -> Table:
     """The content decides the format, since extensions lie. Nothing is cached, so an edit is always seen."""
-    source, data = str(path), path.read_bytes()
+    source = str(path)
+    usual = usual or {}
+    data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         data = gunzip(data, source)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
         return read_parquet(data, source, cfg)
     if data.startswith(b"PK\x03\x04"):
-        return read_workbook(data, source, cfg, expect)
+        return read_workbook(data, source, cfg, expect, usual.get("sheet", ""))
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{source} is an old or password-protected workbook; save it as plain .xlsx or CSV")
-    text = decode(data, source, cfg.encoding)
+    encoding = cfg.encoding or detect_encoding(data, source, usual.get("encoding", ""))
+    text = decode(data, source, encoding)
     del data
-    return read_json(text, source, cfg) if looks_like_json(text) else read_delimited(text, source, cfg, expect)
+    table = read_json(text, source, cfg) if looks_like_json(text) else read_delimited(text, source, cfg, expect, usual)
+    return table if is_unicode(encoding) else replace(table, reading={"encoding": encoding} | table.reading)
 
 
 def gunzip(data: bytes, source: str) -> bytes:

@@ -15,9 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from trueloop.messages import printable
+from trueloop.split_names import choose_splits
 from trueloop.tables.grid import unique_names
 from trueloop.tables.numeric import NUMBER, find_decimal_mark, is_missing
-from trueloop.tables.table import Table, check_width, listing, log, shorten, tidy
+from trueloop.tables.table import Table, check_width, is_format_1, listing, log, shorten, tidy
 
 JSON_TYPES = {
     bool: "true or false",
@@ -84,8 +86,8 @@ def read_json(text: str, source: str, cfg: Any) -> Table:
                 if not same_kind(first, value):
                     raise ValueError(
                         f"{source}, {unit} {line}: field {name!r} is {JSON_TYPES[type(value)]} "
-                        f"({shorten(as_text(value))}), but {JSON_TYPES[type(first)]} on {unit} {first_line}; "
-                        "give it one type"
+                        f"({printable(shorten(as_text(value)))}), but {JSON_TYPES[type(first)]} "
+                        f"on {unit} {first_line}; give it one type"
                     )
         for name, cells in columns.items():
             cells.append(as_text(record.get(name), cfg))
@@ -156,26 +158,33 @@ def arrow_text(column: pa.ChunkedArray, cfg: Any) -> Any:
     return column.cast(pa.large_string()).fill_null("")
 
 
+def exact_splits(names: list[str], split_names: Mapping[str, str]) -> dict[str, str]:
+    """The first part that has one of each split's names, to the letter."""
+    chosen: dict[str, str] = {}
+    for name in names:
+        if split := split_names.get(name, "train" if len(names) == 1 else ""):
+            chosen.setdefault(split, name)
+    return chosen
+
+
 def read_dataset(source: str, cfg: Any, split_names: Mapping[str, str]) -> dict[str, Table]:
-    """A name on the Hugging Face Hub, or a folder from `save_to_disk`."""
+    """A name on the Hugging Face Hub, or a folder from `save_to_disk`. `split_names` are those of format 1."""
     import datasets  # slow to import, and files do not need it
 
+    folder = Path(source).expanduser()
     try:
-        loaded = (
-            datasets.load_from_disk(source)
-            if Path(source).is_dir()
-            else datasets.load_dataset(source, cfg.subset or None)
-        )
+        if folder.is_dir():
+            loaded = datasets.load_from_disk(str(folder))
+        else:
+            loaded = datasets.load_dataset(source, cfg.subset or None)
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is no file, and `datasets` could not load it (--subset?): {reason}") from None
     parts = loaded if isinstance(loaded, dict) else {"train": loaded}
     tables = {}
-    for name, part in parts.items():
-        split = split_names.get(name, "train" if len(parts) == 1 else "")
-        if not split or split in tables:
-            log.info(f"{source}: left out the split {name!r}")
-            continue
+    chosen = exact_splits(list(parts), split_names) if is_format_1(cfg) else choose_splits(parts, source)
+    for split, name in chosen.items():
+        part = parts[name]
         table = part.with_format("arrow")[:]
         for index, column in enumerate(table.column_names):
             if isinstance(feature := part.features[column], datasets.ClassLabel):

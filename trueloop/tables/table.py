@@ -2,21 +2,21 @@
 
 import difflib
 import hashlib
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import pandas as pd
 
-log = logging.getLogger("trueloop")
+from trueloop.messages import log
 
 MAX_COLUMNS = 20_000
 MAX_FIELD_CHARS = 10_000_000
 MAX_UNPACKED_BYTES = 2 * 1024**3
+SPACE_ALIGNED = "it was read as one column, so if spaces separate its fields, set --delimiter space"
 
 
 @dataclass
@@ -24,7 +24,7 @@ class TableOptions:
     val_data: str = ""  # a file of validation rows, in place of --val-fraction
     test_data: str = ""  # a file of test rows, in place of --test-fraction
     encoding: str = ""  # of a text file, such as cp1250 (default: detected)
-    delimiter: str = ""  # between fields: one character, or tab (default: detected)
+    delimiter: str = ""  # between fields: one character, tab or space (default: detected)
     quotes: Literal["auto", "csv", "text"] = "auto"  # whether " encloses fields (csv) or is plain text
     header_row: int | None = None  # the line that names the columns; 0 = none (default: detected)
     columns: list[str] | None = None  # names for the columns of a file with no header (default: 1, 2, ...)
@@ -44,6 +44,7 @@ class Table:
     unit: str = "line"  # what that index counts
     format: str = "CSV"  # or Excel, JSON, Parquet, a dataset
     decimal: str = ""  # the file's decimal mark; "" where nothing in it tells
+    reading: dict[str, str] = field(default_factory=dict)  # what was settled about the file, by the flag's name
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -64,12 +65,21 @@ class Table:
         problem = f"{self.source} has no column {name!r}" + (f" ({flag})" if flag else "")
         if not name:
             problem = f"set {flag} to a column of {self.source}"
+        if self.is_space_aligned():
+            raise ValueError(f"{problem}; {SPACE_ALIGNED}")
         if self.names[0] == "1":
             raise ValueError(
                 f"{problem}; it seems to have no header, so give a position from 1 to {len(self.names)}, "
                 "name the columns with --columns, or set --header-row"
             )
         raise ValueError(f"{problem}; {suggest(name, self.names)}")
+
+    def is_space_aligned(self) -> bool:
+        """Whether a lone column of text may be several, as its rows have equally many words."""
+        if self.format != "CSV" or len(self.names) > 1:
+            return False
+        words = {len(cell.split()) for cell in self.frame.iloc[:100, 0]}
+        return min(words) > 1 and (len(words) == 1 or len(self.names[0].split()) in words)
 
     def text(self, name: str) -> list[str]:
         """A column exactly as it was written."""
@@ -104,6 +114,11 @@ class Table:
             first = f"{self.unit} {self.frame.index[mask.argmax()]}"
             log.info(f"{self.source}: left out {count(mask.sum(), 'row')} with {reason} (first: {first})")
         return self.take(~mask)
+
+
+def is_format_1(cfg: Any) -> bool:
+    """Whether the run began in the first release. Its data must then be read by that release's rules."""
+    return getattr(cfg, "run_format", 2) == 1
 
 
 def digest(tables: Iterable[Table]) -> str:

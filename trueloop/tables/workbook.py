@@ -4,16 +4,17 @@ import io
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from trueloop.optional import require
 from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
 from trueloop.tables.records import as_text, with_decimal_mark
-from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, fold, listing, log, suggest
+from trueloop.tables.table import MAX_UNPACKED_BYTES, Table, fold, listing, suggest
 
 
-def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str]) -> Table:
+def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str], usual_sheet: str = "") -> Table:
     check_archive(data, source)
     openpyxl = require("openpyxl")
     with warnings.catch_warnings():
@@ -22,11 +23,9 @@ def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str]) -> 
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         except Exception as error:  # whatever its XML and zip readers raise
             raise damaged(source, error) from None
-        sheet = choose_sheet(book.worksheets, source, cfg.sheet, expect)
-        if len(book.worksheets) > 1:
-            log.info(f"{source}: took the sheet {sheet.title!r} (--sheet)")
+        sheet = choose_sheet(book.worksheets, source, cfg.sheet, expect, usual_sheet)
         table = table_from_rows(rows_of(sheet, source, cfg), source, "row", cfg, expect)
-    return with_decimal_mark(table, "Excel")
+    return replace(with_decimal_mark(table, "Excel"), reading={"sheet": sheet.title})
 
 
 def check_archive(data: bytes, source: str) -> None:
@@ -44,7 +43,7 @@ def damaged(source: str, error: Exception) -> ValueError:
     return ValueError(f"{source} is a damaged workbook ({error}); save it again")
 
 
-def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str]) -> Any:
+def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str], usual: str = "") -> Any:
     if name:
         for sheet in sheets:
             if fold(sheet.title) == fold(name):
@@ -55,7 +54,7 @@ def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str
         top = list(islice((cells for _, cells in rows_of(sheet, source) if cells), TITLE_ROWS))
         if top and sheet.sheet_state == "visible":
             found = max(len(set(map(fold, expect)).intersection(map(fold, cells))) for cells in top)
-            scores[sheet] = (found, max(map(len, top)) > 1)  # a sheet of notes has one column
+            scores[sheet] = (found, max(map(len, top)) > 1, sheet.title == usual)  # notes have one column
     if not scores:
         raise ValueError(f"{source} is empty")
     best = [sheet for sheet, score in scores.items() if score == max(scores.values())]

@@ -1,0 +1,62 @@
+"""Find the file, or the shards, of each split in a folder of tables."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from trueloop.split_names import choose_splits, split_of, stem
+from trueloop.tables.table import Table
+
+SPLIT_NAMES = {  # those that runs of format 1 know; trueloop.split_names has today's
+    "train": "train",
+    "validation": "val",
+    "valid": "val",
+    "val": "val",
+    "dev": "val",
+    "test": "test",
+}
+FILE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".json", ".jsonl", ".ndjson", ".parquet", ".gz"}
+SHARD = re.compile(r"-\d+-of-\d+(?=\.)")  # as in train-00000-of-00002.parquet
+
+
+def split_shards(folder: Path) -> dict[str, list[Path]]:
+    """The files of each split in a folder: one, or numbered shards. Any other table there is reported."""
+    groups: dict[str, list[Path]] = {}
+    for file in sorted(folder.iterdir()):
+        is_table = file.suffix.lower() in FILE_SUFFIXES or (stem(file.name) in SPLIT_NAMES and file.suffix != ".py")
+        if is_table and file.is_file() and not file.name.startswith((".", "~$")):
+            groups.setdefault(SHARD.sub("", file.name), []).append(file)
+    if not any(map(split_of, groups)):
+        raise ValueError(f"{folder} is a folder with no train.*, val.* or test.* file; give --data a file")
+    chosen = choose_splits(groups, str(folder), "file")
+    for name in groups:
+        first = chosen.get(split_of(name), name)
+        if first != name and {stem(first), stem(name)} <= SPLIT_NAMES.keys():
+            raise ValueError(f"{folder} has both {first} and {name}; give --data a file")
+    return {split: groups[name] for split, name in chosen.items()}
+
+
+def join_shards(shards: list[Table]) -> Table:
+    first, *rest = shards
+    if not rest:
+        return first
+    for shard in rest:
+        if shard.names != first.names:
+            raise ValueError(f"{shard.source} has other columns than {first.source}; give --data a file")
+    frame = pd.concat([shard.frame for shard in shards])
+    source = SHARD.sub("-*", first.source)
+    return replace(first, source=source, frame=frame.set_axis(range(1, len(frame) + 1)), unit="row")
+
+
+def split_files(folder: Path) -> dict[str, Path]:
+    """The files train.*, val.* and test.* in a folder, as runs of format 1 know them."""
+    files: dict[str, Path] = {}
+    for file in sorted(folder.iterdir()):
+        split = SPLIT_NAMES.get(stem(file.name))
+        if split and file.is_file() and files.setdefault(split, file) != file:
+            raise ValueError(f"{folder} has both {files[split].name} and {file.name}; give --data a file")
+    if not files:
+        raise ValueError(f"{folder} is a folder with no train.*, val.* or test.* file; give --data a file")
+    return files
