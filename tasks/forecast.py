@@ -1,6 +1,7 @@
 """Forecast the next --horizon steps of every variable in a table from its last --lookback steps.
 
 python train.py --task forecast --data ETTh1.csv --lookback 336 --horizon 96 --out runs/ett
+python train.py --task forecast --data stocks.csv --series symbol --lookback 24 --horizon 6
 python train.py --predict ETTh1.csv --out runs/ett
 """
 
@@ -8,18 +9,31 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trueloop.charts import line_chart
+from trueloop.messages import log, printable, require, warn
+from trueloop.tables.date_parts import are_parts, part_of
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.reader import TableOptions, digest, read_sources, read_table
-from trueloop.tables.series import plan_series, read_series, split_ends
-from trueloop.tables.table import fold, log, suggest
-from trueloop.tables.timeline import steps_from
+from trueloop.tables.series import Key, name_of, plan_series, read_many_series
+from trueloop.tables.table import fold, listing, suggest
+from trueloop.tables.timeline import season_of, steps_from
+from trueloop.tables.windows import (
+    Windows,
+    check_lengths,
+    cut_windows,
+    fit_scalers,
+    scaler_of,
+    spell,
+    split_series,
+    standardize,
+)
 
+LEAST_VARIANCE = 0.01  # added to a window's, so that a flat past does not blow up its errors
 TRUTH, FORECAST = (0.3, 0.3, 0.3), (0.9, 0.35, 0.0)  # colors in the preview
 
 
@@ -27,13 +41,16 @@ TRUTH, FORECAST = (0.3, 0.3, 0.3), (0.9, 0.35, 0.0)  # colors in the preview
 class Options(TableOptions):
     lookback: int = 336  # steps that the model sees
     horizon: int = 96  # steps that it forecasts
-    time: list[str] | None = None  # the column of times, or those of date and clock time (default: detected)
+    time: list[str] | None = None  # the column of times, or several such as year month day (default: detected)
+    series: list[str] | None = None  # the column that tells the table's series apart, or several
     variables: list[str] | None = None  # columns to forecast (default: all that hold numbers)
     weights: list[str] | None = None  # in the loss, as NAME=WEIGHT; other variables have 1
-    max_rows: int = 0  # use only this many of the earliest steps of --data (0 = all)
+    max_rows: int = 0  # use only this many of the earliest steps of each series (0 = all)
     gaps: Literal["fill", "ignore"] = "fill"  # take missing times as blanks, or the rows as consecutive
     repeats: Literal["refuse", "mean"] = "refuse"  # what to do with rows that have the same time
     width: int = 0  # hidden units of an MLP beside the linear map (0 = none)
+    huber: float = 0.5  # in training, an error past this many of its window's deviations counts linearly (0 = MSE)
+    season: int | None = None  # steps after which the data repeats, for seasonal_mse (default: by the time's step)
 
 
 DEFAULTS = {
@@ -47,74 +64,40 @@ DEFAULTS = {
     "test_fraction": 0.2,
     "probe_rows": 8192,
 }
-MAY_CHANGE = {"predictions"}
-
-
-class Windows:
-    """(past, future) pairs whose futures lie in steps start to end. They are views: only a batch is copied."""
-
-    def __init__(self, filled: Tensor, actual: Tensor, start: int, end: int, cfg: Any):
-        start = max(start, cfg.lookback)
-        self.past = filled[:, start - cfg.lookback : end - cfg.horizon].unfold(1, cfg.lookback, 1).transpose(0, 1)
-        self.future = actual[:, start:end].unfold(1, cfg.horizon, 1).transpose(0, 1)
-
-    def __len__(self) -> int:
-        return len(self.future)
-
-    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
-        return self.past[index], self.future[index]  # each is (variables, steps)
-
-    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
-        return self[torch.as_tensor(indices)]
+MAY_CHANGE = {"predictions", "season"}
 
 
 def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
-    if min(cfg.lookback, cfg.horizon) < 1 or min(cfg.max_rows, cfg.width) < 0:
-        raise ValueError("--lookback and --horizon must be 1 or more, and --max-rows and --width 0 or more")
+    require(min(cfg.lookback, cfg.horizon) >= 1, "--lookback and --horizon must be 1 or more")
+    require(min(cfg.max_rows, cfg.width, cfg.huber) >= 0, "--max-rows, --width and --huber must be 0 or more")
     sources = read_sources(cfg, expected_columns(cfg))
     tables = {split: sources[split] for split in ("train", "val", "test") if split in sources}
     meta: dict = cfg.meta or plan_series(tables["train"], cfg)
-    series, table_ends = read_series(list(tables.values()), meta, cfg)
-    ends: dict[str, int] = dict(zip(tables, table_ends, strict=True))
-    if 0 < cfg.max_rows < ends["train"] and not cfg.new_data:
-        if len(tables) > 1:
-            raise ValueError("--max-rows would leave a gap before the validation or test data; drop it")
-        log.info(f"left out the last {ends['train'] - cfg.max_rows:,} steps (--max-rows)")
-        ends["train"] = cfg.max_rows
-    ends = split_ends(ends, cfg)
-    spans = dict(zip(ends, zip([0, *ends.values()], ends.values(), strict=False), strict=True))
-    for split, (start, end) in spans.items():
-        check_length(f"the {split} split", end - start, cfg.horizon + max(cfg.lookback - start, 0), cfg)
-        log.info(f"{split}: {end - start:,} steps, {' to '.join(spell(series.index[[start, end - 1]]))}")
+    series = split_series(tables, meta, cfg)
+    check_lengths(series, cfg)
+    report_season(cfg, meta)
     if not cfg.meta:
-        meta |= fit_scalers(series.iloc[: ends["train"]])
+        meta |= fit_scalers(series)
         meta |= {"weights": parse_weights(cfg.weights or [], meta["variables"]), "digest": digest(tables.values())}
-    filled, actual = standardize(series, meta)
-    return {split: Windows(filled, actual, *span, cfg) for split, span in spans.items()}, meta
-
-
-def spell(times: pd.Index) -> list[str]:
-    return list(times.astype(str)) if isinstance(times, pd.DatetimeIndex) else [f"{time:.15g}" for time in times]
+    return cut_windows(series, meta, cfg), meta
 
 
 def expected_columns(cfg: Any) -> list[str]:
-    return [*cfg.meta["time"], *cfg.meta["variables"]] if cfg.meta else [*(cfg.time or []), *(cfg.variables or [])]
+    known = cfg.meta or vars(cfg)
+    return [name for role in ("time", "series", "variables") for name in known.get(role) or []]
 
 
-def check_length(what: str, steps: int, needed: int, cfg: Any) -> None:
-    if steps < needed:
-        mend = "give it more rows" if cfg.meta else "lower them, or change --val-fraction and --test-fraction"
-        raise ValueError(
-            f"{what} has {steps:,} steps, but needs {needed:,} with --lookback {cfg.lookback} "
-            f"and --horizon {cfg.horizon}; {mend}"
-        )
+def season_steps(cfg: Any, meta: dict) -> int:
+    return season_of(meta["step"]) if cfg.season is None else cfg.season
 
 
-def fit_scalers(train: pd.DataFrame) -> dict[str, list[float]]:
-    for name in train.columns[train.isna().all()]:
-        raise ValueError(f"{name!r} has no values in the training split; leave it out of --variables")
-    std = train.std(ddof=0).where(train.max() > train.min(), 1.0)
-    return {"mean": train.mean().tolist(), "std": std.tolist()}
+def report_season(cfg: Any, meta: dict) -> None:
+    require(0 <= (cfg.season or 0) <= cfg.lookback, f"--season must be from 0 to --lookback, {cfg.lookback}")
+    season = season_steps(cfg, meta)
+    if season > cfg.lookback:
+        log.info(f"no seasonal_mse: a season of {season:,} steps is longer than --lookback (--season)")
+    elif season:
+        log.info(f"season: {season:,} steps (--season)")
 
 
 def parse_weights(entries: list[str], variables: list[str]) -> list[float]:
@@ -134,13 +117,6 @@ def parse_weights(entries: list[str], variables: list[str]) -> list[float]:
     return [weight * len(weights) / sum(weights.values()) for weight in weights.values()]
 
 
-def standardize(series: pd.DataFrame, meta: dict) -> tuple[Tensor, Tensor]:
-    """(variables, steps), twice: for inputs, where a blank repeats the past, and for targets, with NaN."""
-    scaled = (series - meta["mean"]) / meta["std"]
-    filled, actual = (np.array(each.T, np.float32, order="C") for each in (scaled.ffill().fillna(0.0), scaled))
-    return torch.from_numpy(filled), torch.from_numpy(actual)
-
-
 class Forecaster(nn.Module):
     """One linear map for all variables, from a window's shape to the future's; its level is carried apart."""
 
@@ -149,6 +125,7 @@ class Forecaster(nn.Module):
     def __init__(self, cfg: Any, meta: dict):
         super().__init__()
         self.register_buffer("weights", torch.tensor(meta["weights"]))
+        self.season = season_steps(cfg, meta)
         self.drift = nn.Parameter(torch.zeros(cfg.horizon))  # how far the level returns to the training mean
         self.linear = nn.Linear(cfg.lookback, cfg.horizon, bias=False)
         nn.init.zeros_(self.linear.weight)
@@ -171,7 +148,8 @@ def run_batch(model: Forecaster, batch: tuple[Tensor, Tensor], cfg: Any) -> dict
     known, future = ~future.isnan(), future.nan_to_num()
     errors = (model(past).float() - future) * known
     squares, counts = errors.square().sum((0, 2)), known.sum((0, 2))  # for each variable
-    pairs = {"loss": ((squares * model.weights).sum(), counts.sum())}
+    losses = robust_losses(errors, past, cfg.huber).sum((0, 2)) if model.training and cfg.huber else squares
+    pairs = {"loss": ((losses * model.weights).sum(), counts.sum())}
     if not model.training:
         naive = (past[..., -1:] - future) * known
         sums = {
@@ -181,13 +159,34 @@ def run_batch(model: Forecaster, batch: tuple[Tensor, Tensor], cfg: Any) -> dict
             "last_value_mae": naive.abs().sum(),
             "by_variable": torch.stack([squares.double(), counts.double()]),
         }
+        if 0 < model.season <= cfg.lookback:
+            last_season = past[..., -model.season :].tile(math.ceil(cfg.horizon / model.season))
+            sums["seasonal_mse"] = ((last_season[..., : cfg.horizon] - future) * known).square().sum()
         pairs |= {name: (total, counts.sum()) for name, total in sums.items()}
     return pairs
 
 
+def robust_losses(errors: Tensor, past: Tensor, delta: float) -> Tensor:
+    """Huber's loss in units of each window's own deviation, so that a few wild stretches do not decide the map."""
+    deviation = (past.var(-1, correction=0, keepdim=True) + LEAST_VARIANCE).sqrt()
+    return F.huber_loss(errors / deviation, torch.zeros_like(errors), reduction="none", delta=delta)
+
+
 def metrics(totals: dict, meta: dict) -> dict[str, float]:
     by_variable = zip(meta["variables"], *totals["by_variable"][0], strict=True)
-    return {f"loss/{name}": float(squares / known) for name, squares, known in by_variable if known}
+    return {f"loss/{printable(name)}": float(squares / known) for name, squares, known in by_variable if known}
+
+
+def review(scores: dict[str, float], cfg: Any, meta: dict) -> None:
+    """Warn of a model that loses to repeating the last season or, where there is none, the last value."""
+    for split in ("val", "test"):
+        name, what = "seasonal_mse", f"the last {season_steps(cfg, meta):,} steps"
+        if f"{split}/{name}" not in scores:
+            name, what = "last_value_mse", "the last value"
+        mse = scores.get(f"{split}/mse", 0.0)
+        naive = scores.get(f"{split}/{name}", math.inf)
+        if mse > naive:
+            warn(f"the model loses to repeating {what}: {split}/mse is {mse:.4g}, and {split}/{name} {naive:.4g}")
 
 
 def preview(model: Forecaster, batch: tuple[Tensor, Tensor], totals: dict, cfg: Any, meta: dict) -> dict[str, Tensor]:
@@ -204,13 +203,30 @@ def preview(model: Forecaster, batch: tuple[Tensor, Tensor], totals: dict, cfg: 
 
 
 def predict(model: Forecaster, cfg: Any, meta: dict) -> None:
-    """A row for each of the --horizon steps that follow the input's last time, in the input's units."""
+    """For each series, a row for each of the --horizon steps that follow its last time, in the input's units."""
     table = read_table(cfg.predict, cfg, expected_columns(cfg))
-    series, _ = read_series([table], meta, cfg)
-    check_length(table.source, len(series), cfg.lookback, cfg)
-    past = standardize(series, meta)[0][None, :, -cfg.lookback :]
-    future = model(past.to(model.weights.device))[0].cpu().double().numpy().T * meta["std"] + meta["mean"]
-    times = steps_from(series.index[-1], meta["step"], cfg.horizon + 1)
-    times = times[times > series.index[-1]][: cfg.horizon]
-    columns = {" ".join(meta["time"]) or "(row)": spell(times)}
-    write_predictions(cfg, columns | dict(zip(meta["variables"], future.T, strict=True)))
+    series = {key: values for key, (values, _) in read_many_series([table], meta, cfg).items()}
+    longest = max(map(len, series.values()))
+    require(
+        longest >= cfg.lookback,
+        f"{table.source} has {longest:,} steps, but needs {cfg.lookback:,}, the run's --lookback; give it more rows",
+    )
+    if short := [name_of(key) for key, values in series.items() if len(values) < cfg.lookback]:
+        warn(f"{listing(short)}: fewer steps than --lookback {cfg.lookback}, so the first value fills in the rest")
+    rows = pd.concat(continuation(model, key, values, cfg, meta) for key, values in series.items())
+    write_predictions(cfg, {name: rows[name].to_numpy() for name in rows})
+
+
+def continuation(model: Forecaster, key: Key, values: pd.DataFrame, cfg: Any, meta: dict) -> pd.DataFrame:
+    scaler = scaler_of(key, values, meta)
+    past = standardize(values, scaler)[0][None, :, -cfg.lookback :]
+    past = F.pad(past, (cfg.lookback - past.size(-1), 0), mode="replicate")
+    future = model(past.to(model.weights.device))[0].cpu().double().numpy().T * scaler["std"] + scaler["mean"]
+    times = steps_from(values.index[-1], meta["step"], cfg.horizon + 1)
+    times = times[times > values.index[-1]][: cfg.horizon]
+    columns: dict[str, Any] = dict(zip(meta.get("series", []), key, strict=True))
+    if are_parts(meta["time"]):
+        columns |= {name: getattr(times, part_of(name)) for name in meta["time"]}
+    else:
+        columns[" ".join(meta["time"]) or "(row)"] = spell(times)
+    return pd.DataFrame(columns | dict(zip(meta["variables"], future.T, strict=True)))

@@ -1,26 +1,39 @@
-"""Predict one column of a table from the others, with an MLP: classification or regression.
+"""Predict one column of a table from the others: classification or regression.
+
+The model is TabM (Gorishniy et al., 2025): an ensemble of MLPs that share their hidden layers.
 
 python train.py --task tabular --data penguins.csv --target species --out runs/penguins
 python train.py --predict new_penguins.csv --out runs/penguins
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trueloop import classification
-from trueloop.tables.features import MOSTLY, encode_columns, number_width, plan_columns
-from trueloop.tables.numeric import missing, number_share, to_numbers
+from trueloop.messages import require
+from trueloop.tables.features import bin_edges, encode_columns, number_width, plan_columns
 from trueloop.tables.predictions import write_predictions
-from trueloop.tables.reader import Table, TableOptions, digest, read_sources, read_table, split_rows
-from trueloop.tables.table import listing, log
+from trueloop.tables.reader import (
+    TableOptions,
+    digest,
+    read_sources,
+    read_table,
+    reading_facts,
+    split_rows,
+    without_hidden_splits,
+)
+from trueloop.tables.target import encode_target, is_numbered, plan_target, with_targets
 
-MOST_NUMBERED_CLASSES = 20  # a target with more distinct whole numbers is taken for a quantity
+BIN_WIDTH = 12  # of a number's embedding
+MOST_BINNED_NUMBERS = 100  # past this, the embeddings would cost many times the rest of the model
+MOST_ENSEMBLE_CLASSES = 1000  # likewise for the members' heads
 ROWS_A_COLUMN_FOR_WAVES = 1000  # with fewer, the waves fit noise
-PREDICT_ROWS = 4096
+PREDICT_ROWS = 1024
 
 
 @dataclass
@@ -32,16 +45,20 @@ class Options(TableOptions):
     numeric: list[str] | None = None  # columns to take as numbers, whatever they look like
     width: int = 128  # units in a hidden layer
     layers: int = 3  # hidden layers; 0 gives a linear model
+    members: int | None = None  # of the ensemble; 1 gives a plain MLP (default: 8, or 1 past 1,000 classes)
+    bins: int | None = None  # linear pieces that encode each number; 0 = none (default: 48, or 0 past 100 numbers)
     dropout: float = 0.0  # after each hidden layer
-    label_smoothing: float = 0.02  # in training only; keeps a small table from giving probabilities of 1
-    frequencies: int | None = None  # sine waves that encode each number (default: 8 if rows are plenty, else 0)
+    label_smoothing: float = 0.05  # in training only; keeps a small table from giving probabilities of 1
+    frequencies: int | None = (
+        None  # sine waves that encode each number (default: 0, or 8 for a plain MLP with many rows)
+    )
 
 
 DEFAULTS = {
     "epochs": 30,
-    "batch_size": 128,
-    "lr": 6e-3,
-    "weight_decay": 0.1,
+    "batch_size": 256,
+    "lr": 0.015,
+    "weight_decay": 0.03,
     "warmup_steps": 0.05,
     "beta2": 0.95,
     "probe_rows": 8192,
@@ -71,6 +88,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Rows], dict]:
     sources = read_sources(cfg, expect)
     target = meta["target"] if meta else sources["train"].find(cfg.target, "--target")
     numbered = meta["numbered"] if meta else is_numbered(sources["train"], target, cfg)
+    sources = without_hidden_splits(sources, [target], cfg)
     sources = {split: with_targets(table, target, numbered) for split, table in sources.items()}
     tables = split_rows(sources, cfg)
     meta = meta or {
@@ -80,91 +98,147 @@ def load_data(cfg: Any) -> tuple[dict[str, Rows], dict]:
         "columns": plan_columns(tables["train"], sources["train"], target, cfg),
         "rows": len(tables["train"]),
         "digest": digest(tables.values()),
+        **reading_facts(sources["train"], cfg),
     }
-    return {
+    splits = {
         split: Rows(*encode_columns(table, meta["columns"], cfg, split), encode_target(table, meta, cfg))
         for split, table in tables.items()
-    }, meta
+    }
+    if not cfg.meta:
+        meta |= plan_bins(splits["train"].tensors[0], cfg)
+    return splits, meta
 
 
-def is_numbered(table: Table, target: str, cfg: Any) -> bool:
-    """Whether the target holds numbers. There NA is a blank; among words it is a label."""
-    if target in (table.find(name, "--categorical") for name in cfg.categorical or []):
-        if cfg.problem == "regression":
-            raise ValueError(f"--problem regression needs numbers; take {target!r} out of --categorical")
-        return False
-    share = number_share(table, target)
-    many = table.frame[target].nunique() > MOST_NUMBERED_CLASSES
-    return cfg.problem == "regression" or share == 1 or (cfg.problem == "auto" and share >= MOSTLY and many)
+def plan_bins(numbers: Tensor, cfg: Any) -> dict:
+    bins = cfg.bins
+    if bins is None:
+        bins = 48 if numbers.size(1) <= MOST_BINNED_NUMBERS else 0
+    require(bins >= 0, "--bins must be 0 or more")
+    return {"edges": bin_edges(numbers, bins)} if bins else {}
 
 
-def with_targets(table: Table, target: str, numbered: bool) -> Table:
-    if numbered:
-        return table.without(missing(table.frame[table.find(target)]), f"no {target!r}")
-    return table.without_blanks([target])
+class PiecewiseLinear(nn.Module):
+    """Embeds each number by a function that may bend at its quantiles, and so can follow steps as trees do."""
+
+    def __init__(self, edges: Tensor):
+        super().__init__()
+        numbers = len(edges)
+        widths = edges.diff(dim=1)
+        self.starts = nn.Buffer(edges[:, :-1].clone())
+        self.slopes = nn.Buffer(torch.where(widths > 0, 1 / widths, 0))  # a repeated value leaves empty bins
+        self.pieces = nn.Parameter(torch.zeros(*widths.shape, BIN_WIDTH))  # it starts as a straight line
+        self.weight = nn.Parameter(uniform(numbers, BIN_WIDTH, fan_in=BIN_WIDTH))
+        self.bias = nn.Parameter(uniform(numbers, BIN_WIDTH, fan_in=BIN_WIDTH))
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        numbers = numbers[..., None]
+        filled = ((numbers - self.starts) * self.slopes).clamp(0, 1)  # how much of each bin lies below the number
+        bends = torch.einsum("rnb,nbw->rnw", filled, self.pieces)
+        return (bends + numbers * self.weight + self.bias).flatten(1)
 
 
-def plan_target(tables: dict[str, Table], target: str, numbered: bool, cfg: Any) -> dict:
-    if numbered and cfg.problem != "classification":
-        values = to_numbers(tables["train"], target, cfg, "mend it, or set --problem classification")
-        few = len(np.unique(values)) <= max(2, min(MOST_NUMBERED_CLASSES, len(values) // 3))
-        if cfg.problem == "regression" or not (few and (values % 1 == 0).all()):
-            log.info(f"target {target!r}: regression (--problem)")
-            return {"mean": float(values.mean()), "std": float(values.std()) or 1.0}
-    labels = classification.label_map(label for table in tables.values() for label in table.labels(target))
-    log.info(f"target {target!r}: classification (--problem) into {listing(labels)}")
-    return {"labels": labels}
+class Ensemble(nn.Module):
+    """Each member scales the inputs in its own way and has its own head. The layers between are shared."""
+
+    def __init__(self, members: int, column_widths: list[int], outputs: int, cfg: Any):
+        super().__init__()
+        scales = torch.randn(members, len(column_widths))
+        self.scales = nn.Parameter(scales.repeat_interleave(torch.tensor(column_widths), dim=1))
+        layers, width = hidden_layers(sum(column_widths), nn.ReLU, cfg)
+        self.shared = nn.Sequential(*layers)
+        self.heads = nn.Parameter(uniform(members, width, outputs, fan_in=width))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.shared(inputs * self.scales[:, None]) @ self.heads + self.bias
 
 
-def encode_target(table: Table, meta: dict, cfg: Any) -> Tensor:
-    if "labels" in meta:
-        return classification.encode_labels(table.labels(meta["target"]), meta["labels"], table.where)
-    return torch.from_numpy((to_numbers(table, meta["target"], cfg) - meta["mean"]) / meta["std"]).float()
+def uniform(*shape: int, fan_in: int) -> Tensor:
+    return (2 * torch.rand(shape) - 1) / math.sqrt(fan_in)
+
+
+def hidden_layers(inputs: int, activation: type[nn.Module], cfg: Any) -> tuple[list[nn.Module], int]:
+    """The layers, and the width of what they give."""
+    layers: list[nn.Module] = []
+    for _ in range(cfg.layers):
+        layers += [nn.Linear(inputs, cfg.width), activation(), nn.Dropout(cfg.dropout)]
+        inputs = cfg.width
+    return layers, inputs
 
 
 class TableMLP(nn.Module):
     def __init__(self, cfg: Any, meta: dict):
         super().__init__()
         self.classifies = "labels" in meta
+        outputs = len(meta["labels"]) if self.classifies else 1
+        self.members = cfg.members or (8 if outputs <= MOST_ENSEMBLE_CLASSES else 1)
         sizes = [len(plan["categories"]) + 1 for plan in meta["columns"] if plan["kind"] == "category"]
         # Code 0, an unseen category, stays at zero: the middle of the others.
         self.embeddings = nn.ModuleList(nn.Embedding(size, min(size, 8), padding_idx=0) for size in sizes)
         for weight in self.embeddings.parameters():
             weight.data *= 0.1  # so that a category matters only once the data says so
         numbers = sum(map(number_width, meta["columns"]))
-        # Learned waves let an MLP follow sharp steps, as trees do (Gorishniy et al. 2022).
-        plenty = meta["rows"] >= ROWS_A_COLUMN_FOR_WAVES * len(meta["columns"])
-        waves = 8 * plenty if cfg.frequencies is None else cfg.frequencies
+        self.bins = PiecewiseLinear(torch.tensor(meta["edges"])) if meta.get("edges") else None
+        # Learned waves are another way to follow sharp steps (Gorishniy et al., 2022).
+        waves = cfg.frequencies
+        if waves is None:
+            plenty = meta["rows"] >= ROWS_A_COLUMN_FOR_WAVES * len(meta["columns"])
+            waves = 8 if plenty and self.members == 1 and not self.bins else 0
         self.frequencies = nn.Parameter(5 * torch.randn(numbers, waves)) if numbers and waves else None
-        inputs = numbers * (1 + 2 * waves) + sum(min(size, 8) for size in sizes)
-        layers: list[nn.Module] = []
-        for _ in range(cfg.layers):
-            layers += [nn.Linear(inputs, cfg.width), nn.SiLU(), nn.Dropout(cfg.dropout)]
-            inputs = cfg.width
-        self.mlp = nn.Sequential(*layers, nn.Linear(inputs, len(meta["labels"]) if self.classifies else 1))
+        widths = [BIN_WIDTH if self.bins else 1] * numbers + [min(size, 8) for size in sizes] + [waves] * 2 * numbers
+        if self.members > 1:
+            self.mlp: nn.Module = Ensemble(self.members, widths, outputs, cfg)
+        else:
+            layers, width = hidden_layers(sum(widths), nn.SiLU, cfg)
+            self.mlp = nn.Sequential(*layers, nn.Linear(width, outputs))
 
-    def forward(self, numbers: Tensor, codes: Tensor) -> Tensor:
-        embedded = [embedding(codes[:, index]) for index, embedding in enumerate(self.embeddings)]
+    def each_member(self, numbers: Tensor, codes: Tensor) -> Tensor:
+        """The outputs of all members, one after the other: (members x rows, outputs)."""
+        inputs = [self.bins(numbers) if self.bins else numbers]
+        inputs += [embedding(codes[:, index]) for index, embedding in enumerate(self.embeddings)]
         if self.frequencies is not None:
             angles = (numbers[..., None] * self.frequencies).flatten(1)
-            embedded += [angles.sin(), angles.cos()]
-        return self.mlp(torch.cat([numbers, *embedded], dim=1))
+            inputs += [angles.sin(), angles.cos()]
+        return self.mlp(torch.cat(inputs, dim=1)).flatten(0, -2).float()
+
+    def combine(self, outputs: Tensor) -> Tensor:
+        """The members' mean: of their numbers, or of their probabilities, as logits."""
+        if self.members == 1:
+            return outputs
+        outputs = outputs.unflatten(0, (self.members, -1))
+        return outputs.log_softmax(-1).logsumexp(0) if self.classifies else outputs.mean(0)
+
+    def forward(self, numbers: Tensor, codes: Tensor) -> Tensor:
+        return self.combine(self.each_member(numbers, codes))
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:
-    if cfg.width < 1 or cfg.layers < 0 or (cfg.frequencies or 0) < 0:
-        raise ValueError("--width must be 1 or more, and --layers and --frequencies 0 or more")
-    if not (0 <= cfg.dropout < 1 and 0 <= cfg.label_smoothing < 1):
-        raise ValueError("--dropout and --label-smoothing must be at least 0 and below 1")
+    require(cfg.width >= 1 and (cfg.members is None or cfg.members >= 1), "--width and --members must be 1 or more")
+    require(min(cfg.layers, cfg.frequencies or 0) >= 0, "--layers and --frequencies must be 0 or more")
+    for share in (cfg.dropout, cfg.label_smoothing):
+        require(0 <= share < 1, "--dropout and --label-smoothing must be at least 0 and below 1")
     return TableMLP(cfg, meta)
 
 
-def run_batch(model: TableMLP, batch: tuple[Tensor, ...], cfg: Any) -> dict[str, tuple[Tensor, int]]:
+def run_batch(model: TableMLP, batch: tuple[Tensor, ...], cfg: Any) -> dict[str, Any]:
     numbers, codes, targets = batch
+    if model.training:
+        return training_pairs(model, model.each_member(numbers, codes), targets, cfg)
     outputs = model(numbers, codes)
     if model.classifies:
-        return classification.classification_pairs(outputs, targets, model.training, cfg.label_smoothing)
-    return {"loss": ((outputs[:, 0].float() - targets).square().sum(), len(targets))}
+        return classification.classification_pairs(outputs, targets) | classification.auc_rows(outputs, targets)
+    return {"loss": ((outputs[:, 0] - targets).square().sum(), len(targets))}
+
+
+def training_pairs(model: TableMLP, outputs: Tensor, targets: Tensor, cfg: Any) -> dict[str, tuple[Tensor, int]]:
+    """Each member is fitted on its own: fitted as a mean, they would make up for each other and act as one."""
+    rows = len(targets)
+    repeated = targets.repeat(model.members)
+    if not model.classifies:
+        return {"loss": ((outputs[:, 0] - repeated).square().sum() / model.members, rows)}
+    loss = F.cross_entropy(outputs, repeated, reduction="sum", label_smoothing=cfg.label_smoothing)
+    right = model.combine(outputs.detach()).argmax(-1) == targets
+    return {"loss": (loss / model.members, rows), "accuracy": (right.sum(), rows)}
 
 
 def metrics(totals: dict, meta: dict) -> dict[str, float]:
@@ -188,9 +262,9 @@ def predict(model: TableMLP, cfg: Any, meta: dict) -> None:
     rows = Rows(*encode_columns(table, meta["columns"], cfg, table.source))
     device = next(model.parameters()).device
     batches = (rows[start : start + PREDICT_ROWS] for start in range(0, len(rows), PREDICT_ROWS))
-    outputs = torch.cat([model(numbers.to(device), codes.to(device)).cpu() for numbers, codes in batches])
+    outputs = (model(numbers.to(device), codes.to(device)).cpu() for numbers, codes in batches)
     if "labels" in meta:
         columns = classification.probability_columns(outputs, meta["labels"])
     else:
-        columns = {"prediction": outputs[:, 0].double().numpy() * meta["std"] + meta["mean"]}
+        columns = {"prediction": torch.cat(list(outputs))[:, 0].double().numpy() * meta["std"] + meta["mean"]}
     write_predictions(cfg, columns, table)

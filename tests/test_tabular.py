@@ -1,15 +1,17 @@
 """The tabular task, from a file to its predictions."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers import assert_close, assert_identical, launch_many, run, weights
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tasks import tabular
 from trueloop import classification
 
 BRIEF = "--task tabular --steps 4 --width 8 --batch-size 32 --eval-every 4 --trackers none --checkpoint-every 0"
@@ -205,3 +207,107 @@ def test_very_many_classes_get_scores_without_a_matrix_and_then_a_refusal():
     assert classification.classification_metrics(pairs)["macro_f1"] == pytest.approx((1 + 2 / 3 + 0) / 3)
     with pytest.raises(ValueError, match="50,001 classes; the limit is 50,000"):
         classification.label_map(map(str, range(50_001)))
+
+
+def warnings_of(capsys):
+    return {line for line in capsys.readouterr().out.splitlines() if line.startswith("warning:")}
+
+
+def test_an_ordinary_run_warns_of_nothing_and_its_auc_is_that_of_its_predictions(trained, tmp_path):
+    out = trained[0] / "grade"
+    assert "warning" not in log(out) + log(trained[0] / "price")
+    new = shop(300, seed=3)
+    new["grade"] = np.where(new.index % 4, new["grade"], 5)  # so that the AUC is not simply 1
+    data = save(new, tmp_path / "new.csv")
+    found = predictions(out, data)
+    expected = np.mean([roc_auc_score(found["grade"] == grade, found[f"p_{grade}"]) for grade in (1, 5, 9)])
+    assert run("--evaluate --out", out, "--data", data)["test/auc"] == pytest.approx(expected, abs=2e-3)
+    assert expected < 0.95
+
+
+def test_bins_follow_a_step_that_a_plain_linear_model_cannot(tmp_path):
+    x = np.random.default_rng(0).uniform(0, 6, 600).round(3)
+    data = save(pd.DataFrame({"x": x, "y": x.astype(int) % 2 + 0.5}), tmp_path / "steps.csv")
+    flags = ["--task tabular --target y --layers 0 --steps 150 --lr 0.05 --trackers none --data", data]
+    binned, plain = (run(*flags, f"--bins {bins} --out", tmp_path / f"{bins}")["test/rmse"] for bins in (48, 0))
+    assert binned < 0.2 and plain > 0.4
+
+
+def test_members_differ_and_the_model_gives_their_mean():
+    plan = {"columns": [{"kind": "number", "blanks": False}], "rows": 9, "labels": ["a", "b"], "edges": [[0, 0, 1.0]]}
+    torch.manual_seed(0)
+    model = tabular.build_model(tabular.Options(members=3), plan)
+    inputs = torch.randn(5, 1), torch.zeros(5, 0, dtype=torch.long)
+    each = model.each_member(*inputs).view(3, 5, 2).softmax(-1)
+    assert (each[0] != each[1]).all()
+    torch.testing.assert_close(model(*inputs).softmax(-1), each.mean(0))
+
+
+def test_predict_keeps_the_training_files_decimal_mark(tmp_path):
+    frame = pd.DataFrame({"menge": [f"{1 + row % 9}.{row:03}" for row in range(60)], "rabatt": ["1,5", "2"] * 30})
+    data = save(frame.assign(preis=range(100, 160)), tmp_path / "train.tsv", sep="\t")
+    run(BRIEF, "--target preis --data", data, "--out", tmp_path / "run")
+    found = []
+    for amount in ("8.000", "8000", "8"):
+        (tmp_path / "new.tsv").write_text(f"menge\trabatt\n{amount}\t2\n")
+        found += predictions(tmp_path / "run", tmp_path / "new.tsv")["prediction"].tolist()
+    assert found[0] == found[1] != found[2]
+
+
+def test_test_labels_that_training_never_saw_get_a_warning(tmp_path, capsys):
+    test = save(shop(20).assign(city="Köln."), tmp_path / "test.csv")
+    run(BRIEF, "--target city --data", save(shop(), tmp_path / "a.csv"), "--test-data", test, "--out", tmp_path / "run")
+    assert any("20 rows with a label that training never saw ('Köln.')" in line for line in warnings_of(capsys))
+
+
+def test_a_hidden_test_split_is_left_out(tmp_path):
+    (tmp_path / "set").mkdir()
+    save(shop(), tmp_path / "set" / "train.csv")
+    save(shop(7).assign(grade=-1), tmp_path / "set" / "test.csv")
+    assert run(BRIEF, "--target grade --data", tmp_path / "set", "--out", tmp_path / "run")["test/count"] == 20
+    assert meta(tmp_path / "run")["labels"] == ["1", "5", "9"]
+
+
+def test_numbers_with_a_unit_are_numbers_and_the_warnings_advice_works(tmp_path, capsys):
+    frame = pd.DataFrame({"height": [f"{150 + row % 40}cm" for row in range(120)]})
+    frame["weight"] = [f"{50 + row / 2} kg" for row in range(120)]
+    flags = [BRIEF, "--target weight --data", save(frame, tmp_path / "kg.csv")]
+    run(*flags, "--out", tmp_path / "auto")
+    assert any(re.search("the unit 'kg'.*--problem regression", line) for line in warnings_of(capsys))
+    assert "test/rmse" in run(*flags, "--problem regression --out", tmp_path / "run")
+    assert not any("unit" in line for line in warnings_of(capsys))
+    assert meta(tmp_path / "run")["mean"] == pytest.approx(80, abs=3)
+    assert meta(tmp_path / "run")["columns"][0]["center"] == pytest.approx(170, abs=3)
+    assert predictions(tmp_path / "run", tmp_path / "kg.csv")["prediction"].between(40, 120).all()
+    assert "test/accuracy" in run(*flags, "--problem classification --out", tmp_path / "classes")
+    frame.loc[0, "weight"] = "110 lb"
+    save(frame, tmp_path / "kg.csv")
+    run(*flags, "--out", tmp_path / "mixed")
+    assert any("120 classes in 120 rows" in line for line in warnings_of(capsys))
+
+
+def test_escape_codes_reach_the_predictions_but_not_the_terminal(tmp_path, capsys):
+    red = "\x1b[31mred\x07"
+    frame = shop(60).assign(kind=[red, "plain"] * 30).rename(columns={"size": "\x1b[2Jsize"})
+    data = save(frame, tmp_path / "a.csv")
+    run(BRIEF, "--target kind --data", data, "--out", tmp_path / "run")
+    assert set(predictions(tmp_path / "run", data)["kind"]) == {red, "plain"}
+    assert not re.search("[\x1b\x07]", "".join(capsys.readouterr()) + log(tmp_path / "run"))
+    assert "\x1b" not in classification.confusion_preview({"confusion": (np.eye(2), 2)}, [red, "a"])["confusion"]
+
+
+@pytest.mark.parametrize(
+    ("column", "flags", "advice", "followed"),
+    [
+        ([*range(590, 0, -10), "many"], "--target grade", "--categorical or --ignore", "--categorical odd"),
+        ([*range(590, 0, -10), "many"], "--target grade", "--categorical or --ignore", "--ignore odd"),
+        ([*range(590, 0, -10), "many"], "--target odd", "--problem classification", "--problem classification"),
+        (["01/02/2024", "03/04/2024"] * 30, "--target grade", "--date-order dmy", "--date-order dmy"),
+        (range(60), "--target grade --ignore size city noise price", "--numeric", "--numeric odd"),
+    ],
+)
+def test_following_an_errors_advice_trains(tmp_path, column, flags, advice, followed):
+    command = [BRIEF, flags, "--data", save(shop(60).assign(odd=column), tmp_path / "a.csv"), "--out", tmp_path / "run"]
+    with pytest.raises(ValueError, match=advice):
+        run(*command)
+    assert run(*command, followed)["status"] == "finished"

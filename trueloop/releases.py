@@ -19,8 +19,20 @@ class Earlier:
 FORMAT_1: dict[str | None, Earlier] = {
     None: Earlier(added={"shift_windows": False}),
     #
-    "tabular": Earlier(),
-    "forecast": Earlier(),
+    "tabular": Earlier(
+        defaults={
+            "epochs": 30,
+            "batch_size": 128,
+            "lr": 6e-3,
+            "weight_decay": 0.1,
+            "warmup_steps": 0.05,
+            "beta2": 0.95,
+            "probe_rows": 8192,
+            "label_smoothing": 0.02,
+        },
+        added={"members": 1, "bins": 0},
+    ),
+    "forecast": Earlier(added={"huber": 0.0}),
     #
     "finetune": Earlier(),
     "classify": Earlier(),

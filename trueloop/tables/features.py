@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from trueloop.classification import label_order, look_up
-from trueloop.tables.dates import date_order, date_share, to_times
-from trueloop.tables.numeric import matches, number_share, to_numbers
-from trueloop.tables.table import Table, count, fold, listing, log
+from trueloop.tables.dates import date_order, date_share, report_order, to_times
+from trueloop.tables.numeric import matches, number_share, to_numbers, unit_of, without_unit
+from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, is_format_1, listing, log
 
 MAX_CATEGORIES = 10_000  # of a column; rarer ones count as unseen
+MOST_NUMBERED_CLASSES = 20  # more distinct numbers are taken for a quantity
 MOSTLY = 0.8  # a column with this share of numbers or dates is one of those, and its other cells are errors
 ID_NAME = re.compile(r"(.* )?(id|uuid|key)|index|idx|row( number)?|no\.?|nr\.?|#|unnamed:? \d+")
 KINDS = ("number", "date", "category")
@@ -26,14 +27,27 @@ def plan_columns(train: Table, whole: Table, target: str, cfg: Any) -> list[dict
         for name in (train.find(name, f"--{flag}") for name in getattr(cfg, flag) or []):
             if chosen.setdefault(name, kind) != kind:
                 raise ValueError(f"{name!r} is given to two of --ignore, --categorical and --numeric; pick one")
-    kinds = {name: chosen.get(name) or infer_kind(train, name) for name in train.names if name != target}
-    plans = [plan_column(train, whole, name, kind, cfg) for name, kind in kinds.items() if kind in KINDS]
+    units = {name: measured_in(train, name, cfg, chosen.get(name) == "number") for name in train.names}
+    kinds = {
+        name: chosen.get(name) or ("number" if units[name] else infer_kind(train, name))
+        for name in train.names
+        if name != target
+    }
+    plans = [plan_column(train, whole, name, kind, cfg, units[name]) for name, kind in kinds.items() if kind in KINDS]
     for kind in dict.fromkeys(kinds.values()):
         names = listing([name for name in kinds if kinds[name] == kind], most=50)
         log.info(f"{kind} columns: {names}" if kind in KINDS else f"left out ({kind}): {names}")
     if not plans:
-        raise ValueError(f"{train.source} has no column to predict {target!r} from; see --categorical, --numeric")
+        fix = SPACE_ALIGNED if train.is_space_aligned() else "see --categorical, --numeric"
+        raise ValueError(f"{train.source} has no column to predict {target!r} from; {fix}")
     return plans
+
+
+def measured_in(table: Table, name: str, cfg: Any, is_number: bool = False) -> str:
+    """The unit of a column of quantities such as `50.5 kg`. A few values, as `36 months`, are rather categories."""
+    if is_format_1(cfg) or not (is_number or table.frame[name].nunique() > MOST_NUMBERED_CLASSES):
+        return ""
+    return unit_of(table, name)
 
 
 def infer_kind(table: Table, name: str) -> str:
@@ -59,7 +73,7 @@ def infer_kind(table: Table, name: str) -> str:
     return "an id or free text; --categorical keeps it" if all_differ else "category"
 
 
-def plan_column(train: Table, whole: Table, name: str, kind: str, cfg: Any) -> dict:
+def plan_column(train: Table, whole: Table, name: str, kind: str, cfg: Any, unit: str = "") -> dict:
     plan: dict[str, Any] = {"name": name, "kind": kind}
     if kind == "category":
         counts = Counter(train.labels(name))
@@ -67,6 +81,10 @@ def plan_column(train: Table, whole: Table, name: str, kind: str, cfg: Any) -> d
         return plan | {"categories": sorted(common, key=label_order)}
     if kind == "date":
         plan["order"] = date_order(whole, name, cfg)
+        report_order(name, plan["order"])
+    if unit:
+        plan["unit"] = unit
+        log.info(f"column {name!r}: numbers with the unit {unit!r} (--categorical)")
     values = read_values(train, plan, cfg)[0]
     plan["blanks"] = bool(np.isnan(values).any())  # then being blank is an input of its own
     values = values[~np.isnan(values)]
@@ -82,7 +100,7 @@ def read_values(table: Table, plan: dict, cfg: Any) -> list[np.ndarray]:
     name = table.find(plan["name"])
     mend = "mend it" if cfg.meta else "mend it, or give the column to --categorical or --ignore"
     if plan["kind"] == "number":
-        return [to_numbers(table, name, cfg, mend)]
+        return [to_numbers(without_unit(table, name, plan.get("unit", "")), name, cfg, mend)]
     times = to_times(table, name, date_order(table, name, cfg, plan["order"]), mend)
     days = np.where(times.isna(), np.nan, times.asi8 / 86_400e6)
     turns = [2 * np.pi * days / period for period in (1, 7, 365.2425)]
@@ -106,6 +124,14 @@ def encode_columns(table: Table, plans: list[dict], cfg: Any, label: str) -> tup
     report(f"{label}: filled in the training median for", blanks, "blank")
     report(f"{label}: took as unknown", unseen, "rare or unseen value")
     return as_matrix(numbers, len(table), np.float32), as_matrix(codes, len(table), np.int64)
+
+
+def bin_edges(numbers: Tensor, bins: int) -> list[list[float]]:
+    """For each column of `encode_columns`, the edges of bins that hold equally many rows."""
+    if not numbers.size(1):
+        return []
+    edges = np.quantile(numbers.numpy().astype(np.float64), np.linspace(0, 1, bins + 1), axis=0)
+    return edges.T.round(5).tolist()  # to the digits on which all machines agree
 
 
 def number_width(plan: dict) -> int:

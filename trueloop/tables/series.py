@@ -1,58 +1,131 @@
-"""Read tables as one series of many variables, and cut it into splits in time order."""
+"""Read tables as series of many variables, and cut each into splits in time order."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from trueloop.messages import require
+from trueloop.tables.date_parts import PARTS
+from trueloop.tables.dates import report_order
 from trueloop.tables.features import ID_NAME, MOSTLY, report
-from trueloop.tables.numeric import number_share, to_numbers
-from trueloop.tables.table import Table, fold, listing, log
-from trueloop.tables.timeline import find_step, find_time_columns, in_order, on_grid, read_times
+from trueloop.tables.numeric import number_share, refuse, to_numbers
+from trueloop.tables.reader import reading_facts
+from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, is_format_1, listing, log
+from trueloop.tables.timeline import Report, find_step, find_time_columns, in_order, on_grid, read_times, series_columns
+
+Key = tuple[str, ...]  # a series' values in the --series columns; () for a table of one series
+MOST_NOTES = 5  # about single series, of which a table may hold thousands
 
 
 def plan_series(table: Table, cfg: Any) -> dict:
-    """Which columns hold the time and the variables, and the time's step, as JSON for meta."""
+    """Which columns hold the time, the series and the variables, and the time's step, as JSON for meta."""
+    series = series_columns(table, cfg)
     time = find_time_columns(table, cfg)
-    others = [name for name in table.names if name not in time]
+    others = [name for name in table.names if name not in time + series]
     variables = list(dict.fromkeys(table.find(name, "--variables") for name in cfg.variables or []))
-    if not variables:
-        measured = [name for name in others if not ID_NAME.fullmatch(fold(name))]
-        variables = [name for name in measured if number_share(table, name) >= MOSTLY]
-    if not variables:
-        raise ValueError(f"{table.source} has no column of numbers to forecast; see --variables and --delimiter")
+    variables = variables or measured_columns(table, others, bool(time), cfg)
+    require(set(series).isdisjoint(time + variables), "--series names the time or a variable; give another column")
     plan = {"time": time, "date_order": "", "step": 1.0, "variables": variables}
+    groups = rows_by_series(table, series)
     if time:
-        times, plan["date_order"] = read_times(table, time, cfg)
-        plan["step"] = find_step(times.unique().sort_values())
+        times, order = read_times(table, time, cfg)
+        longest = times[max(groups.values(), key=len)]  # other series may fall on other days
+        plan |= {"date_order": order, "step": find_step(longest.unique().sort_values())}
         log.info(f"time: {listing(time)}, in steps of {plan['step']}")
+        report_order(time[0], order)
     else:
         log.info("time: no column of dates, so the rows are taken in their order (--time)")
+    if series:
+        plan["series"] = series
+        log.info(f"series: {len(groups):,} by {listing(series)}: {listing(list(map(name_of, groups)))}")
     log.info(f"variables: {listing(variables, most=50)}")
     if left_out := [name for name in others if name not in variables]:
         log.info(f"left out (--variables): {listing(left_out, most=50)}")
-    return plan
+    return plan | reading_facts(table, cfg)
+
+
+def measured_columns(table: Table, names: list[str], has_time: bool, cfg: Any) -> list[str]:
+    """Those that hold numbers, without ids and without what only restates the time."""
+    variables = [name for name in names if not ID_NAME.fullmatch(fold(name)) and number_share(table, name) >= MOSTLY]
+    if has_time and not is_format_1(cfg):
+        variables = [name for name in variables if fold(name) not in PARTS[:5]] or variables
+    fix = SPACE_ALIGNED if table.is_space_aligned() else "see --variables and --delimiter"
+    require(variables, f"{table.source} has no column of numbers to forecast; {fix}")
+    return variables
+
+
+def name_of(key: Key) -> str:
+    return " / ".join(key)
+
+
+def rows_by_series(table: Table, names: list[str]) -> dict[Key, np.ndarray]:
+    """The positions of each series' rows. The series are sorted, so that the rows' order does not matter."""
+    if not names:
+        return {(): np.arange(len(table))}
+    labels = [table.labels(name) for name in names]
+    for name, cells in zip(names, labels, strict=True):
+        refuse(table, table.find(name), np.array(cells) == "", "names no series; fill it in or delete the row")
+    groups: dict[Key, list[int]] = {}
+    for row, key in enumerate(zip(*labels, strict=True)):
+        groups.setdefault(key, []).append(row)
+    return {key: np.array(groups[key]) for key in sorted(groups)}
 
 
 def read_series(tables: list[Table], plan: dict, cfg: Any) -> tuple[pd.DataFrame, list[int]]:
-    """The tables one after the other, a row a step and NaN for blanks; and the step at which each ends."""
-    parts: list[pd.DataFrame] = []
-    for table in tables:
-        part = read_part(table, plan, cfg, rows_before=sum(map(len, parts)))
-        if parts and clash(parts[-1], part):
-            raise ValueError(
-                f"{table.source} starts at {part.index[0]}, not after {parts[-1].index[-1]}; "
-                "training, validation and test data must follow each other in time, written alike"
-            )
-        parts.append(part)
-    if zone := getattr(parts[-1].index, "tz", None):
-        parts = [part.tz_convert(zone) for part in parts]
-    series = pd.concat(parts)
-    report("left out of the scores, and carried the last value over,", series.isna().sum().to_dict(), "blank")
+    """`read_many_series` for tables that hold one."""
+    return read_many_series(tables, plan, cfg)[()]
+
+
+def read_many_series(tables: list[Table], plan: dict, cfg: Any) -> dict[Key, tuple[pd.DataFrame, list[int]]]:
+    """Each series through all tables, a row a step and NaN for blanks; and the step at which each table ends."""
+    notes: list[str] = []
+    parts: dict[Key, dict[int, pd.DataFrame]] = {}
+    blanks = pd.Series(0, plan["variables"])
+    for index, table in enumerate(tables):
+        values = read_values(table, plan, cfg)
+        for key, rows in rows_by_series(table, plan.get("series", [])).items():
+            earlier = list(parts.setdefault(key, {}).values())
+            part = in_time(values.iloc[rows], table.take(rows), plan, cfg, sum(map(len, earlier)), notes.append)
+            if earlier and clash(earlier[-1], part):
+                raise ValueError(
+                    f"{place(table.source, key)} starts at {part.index[0]}, not after {earlier[-1].index[-1]}; "
+                    "training, validation and test data must follow each other in time, written alike"
+                )
+            parts[key][index] = part
+            blanks += part.isna().sum()
+    report("left out of the scores, and carried the last value over,", blanks.to_dict(), "blank")
+    source = ", ".join(table.source for table in tables)
+    series = {key: join(parts[key], len(tables), plan, cfg, place(source, key), notes.append) for key in parts}
+    report_some(notes)
+    return series
+
+
+def place(source: str, key: Key) -> str:
+    return f"{source}, series {name_of(key)!r}" if key else source
+
+
+def report_some(notes: list[str]) -> None:
+    notes = list(dict.fromkeys(notes))
+    for note in notes[:MOST_NOTES]:
+        log.info(note)
+    if len(notes) > MOST_NOTES:
+        log.info(f"and {count(len(notes) - MOST_NOTES, 'more such note')}")
+
+
+def join(
+    parts: dict[int, pd.DataFrame], tables: int, plan: dict, cfg: Any, source: str, note: Report
+) -> tuple[pd.DataFrame, list[int]]:
+    """One series from its parts, by the number of their table. It may be absent from some."""
+    if zone := getattr(parts[max(parts)].index, "tz", None):
+        parts = {index: part.tz_convert(zone) for index, part in parts.items()}
+    series = pd.concat(parts.values())
     if cfg.gaps == "fill":
-        series = on_grid(series, plan["step"], ", ".join(table.source for table in tables))
-    starts = series.index.get_indexer([part.index[0] for part in parts[1:]], method="nearest")
-    return series, [*map(int, starts), len(series)]
+        series = on_grid(series, plan["step"], source, note)
+    found = series.index.get_indexer([part.index[0] for part in parts.values()], method="nearest")
+    starts = dict(zip(parts, map(int, found), strict=True))
+    ends = [min((starts[later] for later in starts if later > index), default=len(series)) for index in range(tables)]
+    return series, ends
 
 
 def clash(earlier: pd.DataFrame, later: pd.DataFrame) -> bool:
@@ -62,22 +135,32 @@ def clash(earlier: pd.DataFrame, later: pd.DataFrame) -> bool:
 
 
 def read_part(table: Table, plan: dict, cfg: Any, rows_before: int) -> pd.DataFrame:
+    """A table of one series, sorted and with one row a time."""
+    return in_time(read_values(table, plan, cfg), table, plan, cfg, rows_before, log.info)
+
+
+def read_values(table: Table, plan: dict, cfg: Any) -> pd.DataFrame:
+    """The variables, a row for each of the table's, with its time as the index."""
     mend = "mend it" if cfg.meta else "mend it, or leave the column out of --variables"
     values = pd.DataFrame({name: to_numbers(table, name, cfg, mend) for name in plan["variables"]})
     if not plan["time"]:
-        return values.set_axis(np.arange(1.0, len(values) + 1) + rows_before)
+        return values
     times, _ = read_times(table, plan["time"], cfg, plan["date_order"])
     if isinstance(times, pd.DatetimeIndex) != isinstance(plan["step"], str):
         kind = "dates" if isinstance(plan["step"], str) else "numbers"
         raise ValueError(f"{table.source}: {listing(plan['time'])} must hold {kind}, as in the training data")
-    return in_order(values.set_axis(times), table, cfg)
+    return values.set_axis(times)
+
+
+def in_time(values: pd.DataFrame, table: Table, plan: dict, cfg: Any, rows_before: int, note: Report) -> pd.DataFrame:
+    if plan["time"]:
+        return in_order(values, table, cfg, note)
+    return values.set_axis(np.arange(1.0, len(values) + 1) + rows_before)
 
 
 def split_ends(ends: dict[str, int], cfg: Any) -> dict[str, int]:
     """The step at which each split ends. Those that the data lacks are cut from the end of "train"."""
     ends, steps = dict(ends), ends["train"]
-    if "val" in ends and "test" not in ends and cfg.test_fraction:
-        log.info("no test split: it would have to follow the validation data (--test-data)")
     for split, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
         if fraction and split not in ends and "val" not in ends:
             ends[split] = ends["train"]

@@ -1,0 +1,144 @@
+"""The forecast task on many series, on dates in parts, and against repeating the last season."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import assert_close, run, weights
+from test_forecast import BRIEF, TASK, load, predictions, save, waves
+from test_tabular import warnings_of
+
+from tasks import forecast
+from trueloop.tables.timeline import season_of
+
+
+def shops(**lengths):
+    """A long table in the order of time. Each shop has its own level and size, and they end on different days."""
+    frames = []
+    for index, (name, rows) in enumerate(lengths.items()):
+        sales = 10**index * (10 + np.sin(2 * np.pi * np.arange(rows) / 6 + index))
+        frames.append(pd.DataFrame({"shop": name, "day": pd.date_range("2020-01-01", periods=rows), "sales": sales}))
+    return pd.concat(frames).sort_values("day", kind="stable").round({"sales": 4})
+
+
+def test_no_window_crosses_two_series_and_each_is_split_by_its_own_length(tmp_path):
+    ramps = [pd.DataFrame({"id": name, "step": range(rows), "x": range(rows)}) for name, rows in ((7, 100), (8, 50))]
+    splits, meta = load(save(pd.concat(ramps), tmp_path / "ramps.csv"), series=["id"])
+    assert (meta["time"], meta["variables"]) == (["step"], ["x"])
+    assert [meta["scalers"][name]["mean"] for name in "78"] == [[29.5], [14.5]]
+    for split, spans in {
+        "train": [(12, 60), (12, 30)],
+        "val": [(60, 80), (30, 40)],
+        "test": [(80, 100), (40, 50)],
+    }.items():
+        expected = [
+            (np.arange(first - 12, first + 4) - meta["scalers"][name]["mean"]) / meta["scalers"][name]["std"]
+            for name, (start, end) in zip("78", spans, strict=True)
+            for first in range(start, end - 3)
+        ]
+        np.testing.assert_allclose(torch.cat(splits[split][:], dim=-1)[:, 0], expected, atol=1e-5)
+
+
+def test_one_model_predicts_each_series_from_its_own_end_in_its_own_units(tmp_path, capsys):
+    data, out = save(shops(north=120, south=80), tmp_path / "shops.csv"), tmp_path / "run"
+    command = [TASK, "--steps 100 --lr 0.02 --trackers none --data", data, "--out", out]
+    with pytest.raises(ValueError, match="set --series shop,"):
+        run(*command)
+    assert run(*command, "--series shop")["test/mse"] < 0.01
+    assert not warnings_of(capsys)
+    found = predictions(out, save(shops(north=120, south=80, unseen=30), tmp_path / "new.csv"))
+    truth = shops(north=124, south=84, unseen=34).sort_values(["shop", "day"]).groupby("shop").tail(4)
+    assert found[["shop", "day"]].values.tolist() == truth[["shop", "day"]].astype(str).values.tolist()
+    np.testing.assert_allclose(found["sales"], truth["sales"], rtol=0.01)
+    assert run("--evaluate --out", out, "--data", tmp_path / "new.csv")["test/count"] == 4 * (105 + 65 + 15)
+
+
+def test_a_short_series_is_named_and_still_predicted(tmp_path, capsys):
+    data = save(shops(north=120, tiny=5), tmp_path / "shops.csv")
+    run(BRIEF, "--series shop --data", data, "--out", tmp_path / "run")
+    assert any("gave the train split no window ('tiny')" in line for line in warnings_of(capsys))
+    found = predictions(tmp_path / "run", data)
+    assert found["shop"].tolist() == ["north"] * 4 + ["tiny"] * 4
+    assert found["sales"][4:].between(85, 115).all()
+    assert any("'tiny': fewer steps than --lookback" in line for line in warnings_of(capsys))
+
+
+def test_series_may_have_two_columns_and_be_absent_from_a_held_out_file(tmp_path):
+    frame = shops(a=100, b=60).assign(land="x")
+    early = frame["day"] < "2020-03-21"
+    train, val = save(frame[early], tmp_path / "a.csv"), save(frame[~early], tmp_path / "b.csv")
+    splits, meta = load(train, val_data=str(val), series=["land", "shop"])
+    assert {split: len(windows) for split, windows in splits.items()} == {"train": 65 + 45, "val": 17}
+    assert list(meta["scalers"]) == ["x / a", "x / b"]
+
+
+@pytest.mark.parametrize("form", ["numbers", "month names", "date and hour", "both"])
+def test_a_date_in_parts_is_the_time(tmp_path, form):
+    frame = waves(100, "h", "2023-12-28")
+    when = frame["date"].dt
+    parts = {"Hour": when.hour, "year": when.year, "month": when.month, "day": when.day}
+    other = {
+        "numbers": frame.drop(columns="date").assign(**parts),
+        "month names": frame.drop(columns="date").assign(**parts | {"month": when.month_name()}),
+        "date and hour": frame.assign(date=when.date, hr=when.hour),
+        "both": frame.assign(**parts),
+    }[form]
+    for name, each in (("clean", frame), ("other", other[::-1])):
+        run(BRIEF, "--data", save(each, tmp_path / f"{name}.csv"), "--out", tmp_path / name)
+    assert_close(weights(tmp_path / "other"), weights(tmp_path / "clean"), 0)
+    if form == "numbers":
+        found = predictions(tmp_path / "other", tmp_path / "other.csv")
+        assert list(found) == ["year", "month", "day", "Hour", "load", "heat"]
+        assert found.iloc[0, :4].tolist() == [2024, 1, 1, 4]
+
+
+def test_parts_that_give_no_date_are_named(tmp_path):
+    data = save(pd.DataFrame({"year": 2023, "month": 2, "day": range(1, 31), "x": 1.5}), tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="line 30: '29' in column 'day' gives no real date"):
+        load(data)
+
+
+def test_the_season_follows_the_step():
+    seasons = {"h": 24, "15min": 96, "D": 7, "B": 5, "7D": 52, "1MS": 12, "3ME": 4, "12MS": 0, "7h": 0, "2D": 0, 1.0: 0}
+    assert {step: season_of(step) for step in seasons} == seasons
+
+
+def test_seasonal_mse_is_the_error_of_repeating_last_week(tmp_path):
+    frame = waves(100)
+    frame.loc[85, "heat"] = np.nan
+    result = run(BRIEF, "--horizon 9 --data", save(frame, tmp_path / "a.csv"), "--out", tmp_path / "run")
+    values = frame[["load", "heat"]]
+    scaled = (values - values[:60].mean()) / values[:60].std(ddof=0)
+    errors = [
+        scaled.ffill().iloc[at - 7 + step % 7] - scaled.iloc[at + step] for at in range(80, 92) for step in range(9)
+    ]
+    assert result["test/seasonal_mse"] == pytest.approx(np.nanmean(np.square(errors)), rel=1e-5)
+
+
+def test_losing_to_the_last_season_gets_a_warning(tmp_path, capsys):
+    flags = [BRIEF, "--data", save(waves(), tmp_path / "a.csv"), "--out", tmp_path / "run"]
+    assert run(*flags, "--season 12")["test/seasonal_mse"] == pytest.approx(0, abs=1e-6)
+    assert any("loses to repeating the last 12 steps: test/mse" in line for line in warnings_of(capsys))
+
+
+def test_training_counts_a_wild_error_linearly():
+    past = torch.tensor([[[-1.0, 1.0]]])
+    small, double, wild, wilder = forecast.robust_losses(torch.tensor([[[0.1, 0.2, 100, 200]]]), past, 0.5).flatten()
+    assert (double / small, wilder / wild) == pytest.approx((4, 2), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("frame", "advice"),
+    [
+        (waves(100), r"set (--lookback \d+ --horizon \d+)"),
+        (pd.concat([waves(800), waves(1)]), "set (--repeats mean)"),
+        (pd.concat([waves(800), waves(1, start="2050-01-01")]), "set (--gaps ignore)"),
+    ],
+)
+def test_following_an_errors_advice_trains(tmp_path, frame, advice):
+    command = ["--task forecast --steps 2 --trackers none --data", save(frame, tmp_path / "a.csv")]
+    with pytest.raises(ValueError, match=advice) as error:
+        run(*command, "--out", tmp_path / "run")
+    assert run(*command, re.search(advice, str(error.value))[1], "--out", tmp_path / "run")["status"] == "finished"

@@ -1,0 +1,154 @@
+"""Scale series, and cut them into the windows that a forecaster trains on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from trueloop.messages import log, require, warn
+from trueloop.tables.series import Key, name_of, read_many_series, split_ends
+from trueloop.tables.table import Table, listing
+
+
+@dataclass
+class Series:
+    key: Key
+    values: pd.DataFrame  # a row a step, and NaN for blanks
+    spans: dict[str, tuple[int, int]]  # the steps at which each split starts and ends
+
+    def training_part(self) -> pd.DataFrame:
+        return self.values.iloc[: self.spans["train"][1]]
+
+
+class Windows:
+    """(past, future) pairs, each of (variables, steps). They are views: only a batch is copied."""
+
+    def __init__(self, filled: Tensor, actual: Tensor, starts: Tensor, cfg: Any):
+        self.starts = starts  # the step at which each window's past begins
+        self.past = filled.unfold(1, cfg.lookback, 1).transpose(0, 1)
+        self.future = actual[:, cfg.lookback :].unfold(1, cfg.horizon, 1).transpose(0, 1)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        starts = self.starts[index]
+        return self.past[starts], self.future[starts]
+
+    def __getitems__(self, indices: list[int]) -> tuple[Tensor, Tensor]:
+        return self[torch.as_tensor(indices)]
+
+
+def split_series(tables: dict[str, Table], plan: dict, cfg: Any) -> list[Series]:
+    """Every series of the tables, each cut in time order by its own length."""
+    if "val" in tables and "test" not in tables and cfg.test_fraction:
+        log.info("no test split: it would have to follow the validation data (--test-data)")
+    found = []
+    left_out = 0
+    for key, (values, table_ends) in read_many_series(list(tables.values()), plan, cfg).items():
+        ends = dict(zip(tables, table_ends, strict=True))
+        if 0 < cfg.max_rows < ends["train"] and not cfg.new_data:
+            require(len(tables) == 1, "--max-rows would leave a gap before the validation or test data; drop it")
+            left_out += ends["train"] - cfg.max_rows
+            ends["train"] = cfg.max_rows
+        ends = split_ends(ends, cfg)
+        starts = [0, *ends.values()]
+        found.append(Series(key, values, {split: (starts[at], ends[split]) for at, split in enumerate(ends)}))
+    if left_out:
+        log.info(f"left out the last {left_out:,} steps (--max-rows)")
+    return found
+
+
+def window_starts(span: tuple[int, int], lookback: int, horizon: int) -> range:
+    """Of the windows whose futures lie in the span. Their pasts may reach back before it."""
+    return range(max(span[0] - lookback, 0), span[1] - lookback - horizon + 1)
+
+
+def check_lengths(series: list[Series], cfg: Any) -> None:
+    """Each split needs a window. A series that gives it none is reported."""
+    for split in series[0].spans:
+        short = [each for each in series if not window_starts(each.spans[split], cfg.lookback, cfg.horizon)]
+        if len(short) == len(series):
+            raise too_short(series, split, cfg)
+        if short:
+            names = listing([name_of(each.key) for each in short], 5)
+            warn(f"{len(short):,} series gave the {split} split no window ({names}); lower --lookback or --horizon")
+        steps = sum(end - start for start, end in (each.spans[split] for each in series))
+        log.info(f"{split}: {steps:,} steps, {extent(series, split)}")
+
+
+def extent(series: list[Series], split: str) -> str:
+    if len(series) > 1:
+        return f"over {len(series):,} series"
+    start, end = series[0].spans[split]
+    return " to ".join(spell(series[0].values.index[[start, end - 1]]))
+
+
+def too_short(series: list[Series], split: str, cfg: Any) -> ValueError:
+    longest = max(series, key=lambda each: len(each.values))
+    start, end = longest.spans[split]
+    shortest_split = min(end - start for start, end in longest.spans.values())
+    lookback = min(cfg.lookback, longest.spans["train"][1] // 3)
+    horizon = min(cfg.horizon, shortest_split // 3)
+    fix = "give it more rows"
+    if not cfg.meta and lookback and horizon:
+        fix = f"set --lookback {lookback} --horizon {horizon}, or change --val-fraction and --test-fraction"
+    whose = " of the longest series" if len(series) > 1 else ""
+    return ValueError(
+        f"the {split} split{whose} has {end - start:,} steps, but needs {cfg.horizon + max(cfg.lookback - start, 0):,} "
+        f"with --lookback {cfg.lookback} and --horizon {cfg.horizon}; {fix}"
+    )
+
+
+def spell(times: pd.Index) -> list[str]:
+    return list(times.astype(str)) if isinstance(times, pd.DatetimeIndex) else [f"{time:.15g}" for time in times]
+
+
+def fit_scalers(series: list[Series]) -> dict[str, Any]:
+    """For meta: each variable's mean and deviation in training, and with --series those of each series too."""
+    parts = [each.training_part() for each in series]
+    train = pd.concat(parts) if len(parts) > 1 else parts[0]  # a copy could sum in another order than a stored run's
+    for name in train.columns[train.isna().all()]:
+        raise ValueError(f"{name!r} has no values in the training split; leave it out of --variables")
+    std = train.std(ddof=0).where(train.max() > train.min(), 1.0)
+    overall: dict[str, Any] = {"mean": train.mean().tolist(), "std": std.tolist()}
+    if not series[0].key:
+        return overall
+    return overall | {"scalers": {name_of(each.key): own_scaler(each.training_part(), overall) for each in series}}
+
+
+def own_scaler(values: pd.DataFrame, overall: dict) -> dict[str, list[float]]:
+    """A variable that is blank or constant in this series takes what it lacks from all series."""
+    mean = np.where(values.isna().all(), overall["mean"], values.mean())
+    std = np.where(values.max() > values.min(), values.std(ddof=0), overall["std"])
+    return {"mean": mean.tolist(), "std": std.tolist()}
+
+
+def scaler_of(key: Key, values: pd.DataFrame, meta: dict) -> dict:
+    """A series that training never saw is scaled by its own values."""
+    if not key:
+        return meta
+    return meta["scalers"].get(name_of(key)) or own_scaler(values, meta)
+
+
+def standardize(values: pd.DataFrame, scaler: dict) -> tuple[Tensor, Tensor]:
+    """(variables, steps), twice: for inputs, where a blank repeats the past, and for targets, with NaN."""
+    scaled = (values - scaler["mean"]) / scaler["std"]
+    filled, actual = (np.array(each.T, np.float32, order="C") for each in (scaled.ffill().fillna(0.0), scaled))
+    return torch.from_numpy(filled), torch.from_numpy(actual)
+
+
+def cut_windows(series: list[Series], meta: dict, cfg: Any) -> dict[str, Windows]:
+    """The series lie end to end in one tensor, and no window starts where it would cross into the next."""
+    scaled = [standardize(each.values, scaler_of(each.key, each.values, meta)) for each in series]
+    filled, actual = (torch.cat(parts, dim=1) for parts in zip(*scaled, strict=True))
+    offsets = np.cumsum([0, *(len(each.values) for each in series[:-1])])
+    splits = {}
+    for split in series[0].spans:
+        ranges = [window_starts(each.spans[split], cfg.lookback, cfg.horizon) for each in series]
+        starts = [offset + np.arange(own.start, own.stop) for offset, own in zip(offsets, ranges, strict=True)]
+        splits[split] = Windows(filled, actual, torch.from_numpy(np.concatenate(starts)), cfg)
+    return splits
