@@ -18,7 +18,7 @@ from trueloop.charts import line_chart
 from trueloop.messages import log, printable, require, warn
 from trueloop.tables.date_parts import are_parts, part_of
 from trueloop.tables.predictions import write_predictions
-from trueloop.tables.reader import TableOptions, digest, read_sources, read_table
+from trueloop.tables.reader import Table, TableOptions, digest, read_sources, read_table
 from trueloop.tables.series import Key, name_of, plan_series, read_many_series
 from trueloop.tables.table import fold, listing, suggest
 from trueloop.tables.timeline import season_of, steps_from
@@ -71,7 +71,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
     require(min(cfg.lookback, cfg.horizon) >= 1, "--lookback and --horizon must be 1 or more")
     require(min(cfg.max_rows, cfg.width, cfg.huber) >= 0, "--max-rows, --width and --huber must be 0 or more")
     sources = read_sources(cfg, expected_columns(cfg))
-    tables = {split: sources[split] for split in ("train", "val", "test") if split in sources}
+    tables: dict[str, Table] = {split: sources[split] for split in ("train", "val", "test") if split in sources}
     meta: dict = cfg.meta or plan_series(tables["train"], cfg)
     series = split_series(tables, meta, cfg)
     check_lengths(series, cfg)

@@ -76,7 +76,7 @@ def test_held_out_files_follow_the_training_files_mark():
 
 def test_the_code_page_the_quotes_the_delimiter_and_the_sheet_hold_too(tmp_path):
     cfg = after_training_on(saved("a,b\nСегодня хорошая погода,1\n".encode("cp1251")))  # noqa: RUF001
-    assert read_table(saved("a,b\nя,1\n".encode("cp1251")), cfg).text("a") == ["я"]  # noqa: RUF001
+    assert read_table(saved("a,b\nя,1\n".encode("cp1251")), cfg).text("a") == ["я"]
     cfg = after_training_on(saved('a\tb\n1\t"open\n2\tx\n'))
     assert read_table(saved('a\tb\n1\t"Hi"\n'), cfg).text("b") == ['"Hi"']
     cfg = after_training_on(saved("a|x,b\n1,2\n3,4\n"))
