@@ -80,4 +80,4 @@ def settings(task, **changes):
     common |= {"evaluate": False, "predict": None, "new_data": False, "run_format": 2, "deterministic": False}
     common |= {"device": torch.device("cpu"), "cuda_graphs": False, "compile": False, "parallel": "ddp"}
     common |= {"micro_batch_size": None}
-    return SimpleNamespace(**common | asdict(task.Options()) | changes)
+    return SimpleNamespace(**asdict(task.Options()) | common | changes)

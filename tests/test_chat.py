@@ -116,6 +116,11 @@ def test_a_template_that(kind, tmp_path):
     assert rows_of(data, save_chat(tmp_path / "model", template)) == expected
 
 
+def test_a_template_that_would_lose_the_answers_is_refused(folder, tmp_path):
+    with pytest.raises(ValueError, match="leaves out an answer"):
+        rows_of(folder / "chat.jsonl", save_chat(tmp_path, EACH_TURN + "{{ m.content[0].text }} [TURN] " + ASKING))
+
+
 def test_a_long_conversation_keeps_its_first_answer(folder, tmp_path):
     chats = [turns("a " * 50 + "good", "one"), turns("a", "one", "bad", "two " * 50)]
     data = write_lines(tmp_path / "a.jsonl", [{"messages": messages} for messages in chats])
@@ -176,7 +181,6 @@ def test_peft_opens_the_best_adapter_and_finds_the_same_loss(folder, adapted, tm
     assert (scores["test/count"], scores["test/loss"]) == (3, pytest.approx(loss.item(), rel=1e-4))
 
 
-@pytest.mark.skipif(not (Path(finetune.__file__).parent.parent / "trueloop/settings.py").exists(), reason="old loop")
 def test_the_run_folder_holds_the_adapters_alone(adapted):
     assert all("lora_" in name for folder in ("best", "final") for name in weights(adapted[0], folder))
     [metadata] = adapted[0].glob("checkpoints/*/.metadata")

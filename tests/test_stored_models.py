@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_close, run, weights
+from helpers import assert_close, run, weights
 from safetensors.torch import load_file
 
 
@@ -34,8 +34,6 @@ def cells(path):
 
 def test_the_same_command_finds_the_run_and_ends_as_an_unbroken_one(stored, capsys):
     out, expected = stored
-    if not (ROOT / "trueloop/settings.py").exists() and out.name.startswith(("classify", "finetune")):
-        pytest.skip("the loop does not set cfg.run_format yet")
     result = run(expected["command"])
     assert "resuming from" in capsys.readouterr().out
     assert list(Path("runs").iterdir()) == [out]

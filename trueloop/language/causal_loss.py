@@ -28,7 +28,7 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def padded_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
     """No mask is needed, since no token sees the padding after it."""
-    if not pretrained.is_among(model, PLAIN_DECODERS):
+    if torch.compiler.is_compiling() or not pretrained.is_among(model, PLAIN_DECODERS):
         return summed_loss(model(input_ids=inputs, use_cache=False).logits, targets)
     # Given ids and no cache, transformers would wait for the device to look for padding and for packed rows.
     embedded = model.get_input_embeddings()(inputs)

@@ -56,7 +56,10 @@ class Template:
     def find_end_of_turn(self) -> str:
         """The first special token after an answer, or "" if the template has none."""
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-        after = self.text_of(Conversation(exchange, "a plain question and answer"), 2, asking=False).rpartition(MARK)[2]
+        text = self.text_of(Conversation(exchange, "a plain question and answer"), 2, asking=False)
+        _, found, after = text.rpartition(MARK)
+        if not found:  # as some do that are written for images
+            raise ValueError("the model's chat template leaves out an answer in plain text; give another --model")
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
         return min((token for token in added if token.strip() and token in after), key=after.index, default="")
 

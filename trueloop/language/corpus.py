@@ -116,6 +116,8 @@ def with_targets(table: Table, columns: dict[str, str]) -> Table:
 
 def chat_columns(table: Table, asked: dict[str, str], cfg: Any) -> dict[str, str]:
     """Conversations come after a flag's choice and after pairs, and before a column named text."""
+    if not hasattr(cfg, "messages"):  # a task of the user's own, which does not expect any
+        return {}
     if cfg.meta:  # either form of conversation can be scored, whichever was trained on
         return conversations.find_columns(table, asked.get("messages")) if "chat" in cfg.meta else {}
     if "messages" not in asked and (asked or has_pairs(table) or cfg.run_format == 1):
