@@ -128,6 +128,8 @@ class Step:
 
     def __call__(self, divisor: Tensor, applied: Tensor) -> None:
         optimizer, weights = self.run.optimizer, self.run.model_state.parameters
+        if not isinstance(divisor, Tensor):  # the task's count is a plain number, and nothing is clipped
+            divisor = torch.full((), divisor, device=applied.device)
         if isinstance(optimizer, Fused):
             optimizer.step(divisor, applied)
         elif applied:  # any other optimizer makes the host wait
