@@ -7,6 +7,7 @@ python train.py --out runs/reviews --predict new_reviews.csv
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +15,9 @@ from trueloop import classification
 from trueloop.batching import TokenRows, may_split_pass, rows_a_pass, static_shapes
 from trueloop.language import pretrained
 from trueloop.tables.predictions import write_predictions
-from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
+from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table, reading_facts
 from trueloop.tables.table import count, listing, log
+from trueloop.text.attention import without_cudnn_attention
 
 PADDING = -1  # in a batch; the model's own id for it may also occur in a text
 PLAIN_ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
@@ -87,7 +89,9 @@ def make_meta(tables: dict[str, Table], cfg: Any) -> dict:
     model["config"]["label2id"] = {label: index for index, label in enumerate(labels)}
     if not 3 <= cfg.max_tokens <= model["most_tokens"]:
         raise ValueError(f"--max-tokens must be from 3 to {model['most_tokens']} for {cfg.model}")
-    return {"text": text, "target": target, "labels": labels, "digest": digest(tables.values()), "model": model}
+    classification.warn_of_unseen_labels({split: table.labels(target) for split, table in tables.items()})
+    meta = {"text": text, "target": target, "labels": labels, "digest": digest(tables.values()), "model": model}
+    return meta | reading_facts(tables["train"], cfg)
 
 
 def load_data(cfg: Any) -> tuple[dict[str, Texts], dict]:
@@ -154,7 +158,9 @@ def preview(model: Any, batch: Any, totals: dict, cfg: Any, meta: dict) -> dict[
 def predict(model: Any, cfg: Any, meta: dict) -> None:
     table = read_table(cfg.predict, cfg, expect=[meta["text"]])
     tokens = encode(table, pretrained.load_tokenizer(meta["model"]), cfg, meta)
-    logits = torch.empty(len(table), len(meta["labels"]))
-    for rows in tokens.batches_by_length(rows_a_pass(cfg)):
-        logits[rows] = logits_of(model, tokens.padded(rows, PADDING).to(model.device)).float().cpu()
-    write_predictions(cfg, classification.probability_columns(logits, meta["labels"]), table)
+    batches = list(tokens.batches_by_length(rows_a_pass(cfg)))
+    logits = (logits_of(model, tokens.padded(rows, PADDING).to(model.device)) for rows in batches)
+    with without_cudnn_attention():  # each batch has another length
+        columns = classification.probability_columns(logits, meta["labels"])
+    file_order = np.concatenate(batches).argsort()
+    write_predictions(cfg, {name: [cells[row] for row in file_order] for name, cells in columns.items()}, table)

@@ -4,6 +4,8 @@ python train.py --task images --data pets --flip --out runs/pets      # pets/cat
 python train.py --out runs/pets --predict new_photos
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,9 +129,10 @@ def load_data(cfg: Any) -> tuple[dict[str, Images], dict]:
     checked: Any = {split: image_sets.readable(images, size, keep, crop_of(meta)) for split, images in sources.items()}
     sets: Any = split_rows(checked, cfg)
     if not cfg.meta:
-        labels = classification.label_map(picture.label for each in sets.values() for picture in each.pictures)
+        labels = classification.label_map(label for images in sets.values() for label in images.labels())
         meta |= {"labels": labels, "digest": image_sets.digest(sets.values())}
         log.info(f"{len(labels):,} classes: {listing(labels)}")
+        classification.warn_of_unseen_labels({split: images.labels() for split, images in sets.items()})
     splits = {}
     for split, images in sets.items():
         augmented = split == "train" and not cfg.evaluate
@@ -202,18 +205,22 @@ def preview(model: nn.Module, batch: Any, totals: dict, cfg: Any, meta: dict) ->
 def predict(model: Any, cfg: Any, meta: dict) -> None:
     """A row for each file. One that cannot be read keeps its row, with the reason and no prediction."""
     pictures = image_sets.read_unlabelled(cfg.predict, cfg)
-    problems, logits = [], []
-    for start in range(0, len(pictures), rows_a_pass(cfg)):
-        batch = pictures[start : start + rows_a_pass(cfg)]
-        batch = list(image_sets.inspect_all(batch, meta["size"], keep=True, crop=crop_of(meta)))
-        problems += [picture.problem for picture in batch]
-        if good := [picture.pixels(meta["size"]) for picture in batch if not picture.problem]:
-            images = torch.from_numpy(np.stack(good)).to(model.pixel_mean.device)
-            logits.append(model(normalize(model, images)).cpu())
-    if not logits:
+    problems: list[str] = []
+
+    def batches_of_logits() -> Iterator[Tensor]:
+        for start in range(0, len(pictures), rows_a_pass(cfg)):
+            batch = pictures[start : start + rows_a_pass(cfg)]
+            batch = list(image_sets.inspect_all(batch, meta["size"], keep=True, crop=crop_of(meta)))
+            problems.extend(picture.problem for picture in batch)
+            if good := [picture.pixels(meta["size"]) for picture in batch if not picture.problem]:
+                images = torch.from_numpy(np.stack(good)).to(model.pixel_mean.device)
+                yield model(normalize(model, images))
+
+    logits = batches_of_logits()
+    if (first := next(logits, None)) is None:
         raise ValueError(f"{cfg.predict} holds no image that can be read; give an image or a folder of images")
     columns: dict[str, Any] = {"image": [picture.name for picture in pictures]}
-    for name, values in classification.probability_columns(torch.cat(logits), meta["labels"]).items():
+    for name, values in classification.probability_columns(itertools.chain([first], logits), meta["labels"]).items():
         cells = iter(values)
         columns[name] = ["" if problem else next(cells) for problem in problems]
     if any(problems):

@@ -15,7 +15,7 @@ from torch import Tensor
 from trueloop.batching import TokenRows, rows_a_pass, static_shapes
 from trueloop.language.encoder_decoder import END, PAD, START, UNKNOWN, EncoderDecoder
 from trueloop.tables.predictions import write_predictions
-from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table
+from trueloop.tables.reader import Table, TableOptions, digest, load_splits, read_table, reading_facts
 from trueloop.tables.table import count, log
 
 Unit = Literal["auto", "characters", "words"]
@@ -105,6 +105,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Pairs], dict]:
         "source": fit_vocabulary(tables["train"], source, cfg.source_tokens, cfg.max_vocabulary),
         "target": fit_vocabulary(tables["train"], target, cfg.target_tokens, cfg.max_vocabulary),
         "digest": digest(tables.values()),
+        **reading_facts(tables["train"], cfg),
     }
     return {
         split: Pairs(encode(table, meta["source"], cfg), encode(table, meta["target"], cfg), cfg)

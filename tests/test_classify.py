@@ -44,11 +44,12 @@ def trained(data, tmp_path_factory):
     return folder / "run", result
 
 
-def test_it_learns_and_evaluate_repeats_the_scores(trained, data):
+def test_it_learns_and_evaluate_repeats_the_scores(trained):
     out, result = trained
     assert result["test/accuracy"] == result["test/macro_f1"] == 1
     assert run("--evaluate --out", out).items() <= result.items()
-    assert run("--evaluate --out", out, "--data", shutil.copy(data, out.parent))["test/count"] == 200
+    new = write_csv(out.parent / "new.csv", make_rows(150))
+    assert run("--evaluate --out", out, "--data", new)["test/count"] == 150
     assert "confusion" in shown(out)
 
 
@@ -114,6 +115,7 @@ def test_labels_that_training_never_saw_are_doubted_and_escape_codes_are_not_pri
     test = write_csv(tmp_path / "test.csv", [("text", "label"), ("good", "9"), ("bad", "\x1b[31m1\x9b")])
     run(TASK, "--data", data, "--test-data", test, "--model", encoder, "--steps 1 --out", tmp_path / "run")
     printed = capsys.readouterr().out
+    assert "warning: the test split has 1 row with a label that training never saw" in printed
     assert not {"\x1b", "\x9b"} & set(printed)
 
 

@@ -186,6 +186,7 @@ def test_the_split_names_of_datasets_and_a_label_that_training_never_saw(tmp_pat
     assert (result["train/count"], result["val/count"], result["test/count"]) == (12, 6, 3)
     printed = capsys.readouterr().out
     assert "left out the split 'extra'" in printed and "\x1b" not in printed
+    assert "warning: the test split has 1 row with a label that training never saw" in printed
 
 
 def test_split_folders_with_no_classes_are_doubted(tmp_path, capsys):
@@ -290,7 +291,9 @@ def test_a_timm_name_downloads_weights_for_training_only(data, tmp_path, monkeyp
     middle = torch.tensor(np.array(Image.open(rows[0]["image"]))[4:12, 4:12]).permute(2, 0, 1) / 255
     expected = model((middle[None] - 0.4) / 0.2).softmax(-1).max().item()
     assert float(rows[0]["probability"]) == pytest.approx(expected, abs=1e-5)
-    scores = run("--evaluate --cache-mb 0 --out", tmp_path / "run", "--data", shutil.copytree(data, tmp_path / "new"))
+    new = write_folders(tmp_path / "new", each=3, first_seed=100)
+    rows = predictions(tmp_path / "run", new)
+    scores = run("--evaluate --cache-mb 0 --out", tmp_path / "run", "--data", new)
     likelihoods = [float(row[f"p_{row['image'].split('/')[-2]}"]) for row in rows]
     assert scores["test/loss"] == pytest.approx(-np.log(likelihoods).mean(), abs=1e-4)
     with pytest.raises(ValueError, match="not resnet, vit or a name in timm"):

@@ -67,6 +67,14 @@ def test_the_vocabulary_comes_from_training_rows_only(data, tmp_path, capsys):
     assert "1 token outside the vocabulary" in capsys.readouterr().out
 
 
+def test_a_later_file_is_read_in_the_code_page_of_the_training_file(tmp_path):
+    words = "жил старик со своею старухой у самого синего моря".split()  # noqa: RUF001, SIM905
+    (tmp_path / "a.csv").write_text("word,spelt\n" + "".join(f"{word},{word}\n" for word in words * 9), "cp1251")
+    (tmp_path / "new.csv").write_text("word\nя\n", "cp1251")
+    run(TASK, "--data", tmp_path / "a.csv", "--steps 1 --out", tmp_path / "run")
+    assert predictions(tmp_path / "run", tmp_path / "new.csv")[0]["word"] == "я"
+
+
 def test_padding_and_the_cache_change_nothing():
     torch.manual_seed(0)
     model = EncoderDecoder(9, 9, width=16, layers=2, heads=2, dropout=0).eval()

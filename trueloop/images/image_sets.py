@@ -57,6 +57,9 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.pictures)
 
+    def labels(self) -> list[str]:
+        return [picture.label for picture in self.pictures]
+
     def take(self, rows: Iterable[int]) -> "ImageSet":
         return replace(self, pictures=[self.pictures[row] for row in rows])
 
@@ -79,11 +82,11 @@ def read_sources(cfg: Any) -> dict[str, ImageSet]:
 
 def without_hidden_labels(sets: dict[str, ImageSet]) -> dict[str, ImageSet]:
     """Benchmarks publish their test images with the label -1."""
-    if any(picture.label == HIDDEN_LABEL for picture in sets["train"].pictures):
+    if HIDDEN_LABEL in sets["train"].labels():
         return sets  # a class like any other
     kept = {}
     for split, images in sets.items():
-        if all(picture.label == HIDDEN_LABEL for picture in images.pictures):
+        if set(images.labels()) == {HIDDEN_LABEL}:
             log.info(f"{images.source}: left out this {split} split, whose labels are hidden ({HIDDEN_LABEL})")
         else:
             kept[split] = images

@@ -16,7 +16,15 @@ from trueloop.encoding import read_text
 from trueloop.files import digest
 from trueloop.language import conversations, pretrained
 from trueloop.language.chat import Template
-from trueloop.tables.reader import FILE_SUFFIXES, Table, TableOptions, read_sources, split_rows
+from trueloop.tables.reader import (
+    FILE_SUFFIXES,
+    Table,
+    TableOptions,
+    read_sources,
+    reading_facts,
+    split_rows,
+    without_hidden_splits,
+)
 from trueloop.tables.table import count, fold, log
 from trueloop.text.code_pages import CodePages
 from trueloop.text.vocabularies import PIECE
@@ -103,9 +111,11 @@ def read(cfg: Any) -> Corpus:
     tables = read_sources(cfg, list((saved or asked).values()) or USUAL_COLUMNS)
     columns = chat_columns(tables["train"], asked, cfg) or saved or choose_columns(tables["train"], asked)
     log.info("; ".join(f"{role}: column {name!r}" for role, name in columns.items()))
+    learned = [columns[role] for role in ("completion", "output", "messages", "text") if role in columns]
+    tables = without_hidden_splits(tables, learned, cfg)
     tables = split_rows({split: with_targets(table, columns) for split, table in tables.items()}, cfg)
     texts = {split: list(map(table.text, columns.values())) for split, table in tables.items()}
-    return Corpus(columns, texts, tables)
+    return Corpus(columns, texts, tables, reading_facts(tables["train"], cfg))
 
 
 def with_targets(table: Table, columns: dict[str, str]) -> Table:
