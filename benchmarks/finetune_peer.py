@@ -1,6 +1,6 @@
-"""`finetune --lora` beside TRL's SFTTrainer, on the same rows with the same settings.
+"""`finetune --lora` beside TRL's SFTTrainer and transformers' Trainer, on the same rows with the same settings.
 
-Each side trains in a process of its own. Both adapters are then scored here, by plain transformers and peft, on the
+Each side trains in a process of its own. The adapters are then scored here, by plain transformers and peft, on the
 same held-out answers. Speed is the training rows' tokens, without padding, over the seconds of the training loop.
 """
 
@@ -10,6 +10,7 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 import transformers
 from measuring import TRAIN, curve, print_machine, print_table, ratios, spread, timed
 
+PEERS = ["TRL", "Trainer"]
 RANK = 8
 BATCH_SIZE = 8
 LEARNING_RATE = 1e-3
@@ -37,44 +39,56 @@ def train_trueloop(args: Any, data: Path, out: Path, seed: int) -> tuple[float, 
     return sum(curve(out, "perf/data_seconds") + curve(out, "perf/train_seconds")), out / "final"
 
 
-def train_trl(args: Any, data: Path, out: Path, seed: int) -> tuple[float, Path]:
+def train_peer(peer: str, args: Any, data: Path, out: Path, seed: int) -> tuple[float, Path]:
     flags = ["--model", args.model, "--threads", args.threads, "--mixed-precision", args.mixed_precision]
-    _, printed = timed([sys.executable, __file__, *flags, "--data", data, "--trl-out", out, "--seeds", seed])
+    flags += ["--peers", peer, "--data", data, "--peer-out", out, "--seeds", seed]
+    _, printed = timed([sys.executable, __file__, *flags])
     return float(printed.split()[-1]), out
 
 
-def run_trl(args: Any) -> None:
-    """TRL's defaults are kept, but for those that would slow it or make the settings unequal."""
-    import datasets
-    import trl
-
+def run_peer(args: Any) -> None:
+    """A peer's defaults are kept, but for those that would slow it or make the settings unequal."""
     [seed] = args.seeds
     transformers.set_seed(seed)
-    rows = json.loads(args.data.read_text())
-    pairs = [{"prompt": question(row), "completion": [{"role": "assistant", "content": row["output"]}]} for row in rows]
-    config = trl.SFTConfig(
-        output_dir=str(args.trl_out),
-        num_train_epochs=1,
-        per_device_train_batch_size=BATCH_SIZE,
-        learning_rate=LEARNING_RATE,
-        seed=seed,
-        bf16=args.mixed_precision == "bf16",
-        gradient_checkpointing=False,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to="none",
-    )
-    trainer = trl.SFTTrainer(
-        load_model(args.model),
-        config,
-        train_dataset=datasets.Dataset.from_list(pairs),
-        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK),
-    )
+    settings = {
+        "output_dir": str(args.peer_out),
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": BATCH_SIZE,
+        "learning_rate": LEARNING_RATE,
+        "seed": seed,
+        "bf16": args.mixed_precision == "bf16",
+        "gradient_checkpointing": False,
+        "use_cpu": not torch.cuda.is_available(),
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK)
+    make_trainer = sft_trainer if args.peers == ["TRL"] else plain_trainer
+    trainer = make_trainer(args.model, json.loads(args.data.read_text()), lora, settings)
     start = time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - start
     trainer.save_model()
     print(seconds)
+
+
+def sft_trainer(name: str, rows: list[dict[str, str]], lora: Any, settings: dict[str, Any]) -> Any:
+    import datasets
+    import trl
+
+    pairs = [{"prompt": question(row), "completion": [{"role": "assistant", "content": row["output"]}]} for row in rows]
+    dataset = datasets.Dataset.from_list(pairs)
+    return trl.SFTTrainer(load_model(name), trl.SFTConfig(**settings), train_dataset=dataset, peft_config=lora)
+
+
+def plain_trainer(name: str, rows: list[dict[str, str]], lora: Any, settings: dict[str, Any]) -> Any:
+    """transformers' own, since TRL's loss is written for a GPU and would flatter us on a CPU."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    pairs = [tokenize(tokenizer, row) for row in rows]
+    dataset: Any = [{"input_ids": asked + answer, "labels": [-100] * len(asked) + answer} for asked, answer in pairs]
+    model = peft.get_peft_model(load_model(name), lora)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, train_dataset=dataset)
 
 
 def load_model(name: str) -> Any:
@@ -108,7 +122,7 @@ def compare(args: Any, folder: Path) -> None:
     tokens = sum(len(part) for row in training for part in tokenize(tokenizer, row))
     held_out = [tokenize(tokenizer, row) for row in rows[:cut][: args.rows]]
 
-    sides = {"trueloop": train_trueloop, "TRL": train_trl}
+    sides: dict[str, Any] = {"trueloop": train_trueloop} | {peer: partial(train_peer, peer) for peer in args.peers}
     speeds: dict[str, list[float]] = {name: [] for name in sides}
     losses: dict[str, list[float]] = {name: [] for name in sides}
     for seed in args.seeds:
@@ -118,7 +132,10 @@ def compare(args: Any, folder: Path) -> None:
             losses[name].append(held_out_loss(args.model, adapter, held_out))
     print(f"{len(training):,} rows of {tokens:,} tokens; {len(held_out)} held out; seeds {args.seeds}\n")
     table = [[name, spread(losses[name], 4), spread(speeds[name], 0)] for name in sides]
-    table.append(["ratio", spread(ratios(*losses.values()), 3), spread(ratios(*speeds.values()))])
+    for peer in args.peers:
+        loss_ratios = ratios(losses["trueloop"], losses[peer])
+        speed_ratios = ratios(speeds["trueloop"], speeds[peer])
+        table.append([f"trueloop / {peer}", spread(loss_ratios, 3), spread(speed_ratios)])
     print_table(["", "Held-out loss", "Tokens a second"], table)
 
 
@@ -130,11 +147,13 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="train on this many rows, for a shorter run")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--mixed-precision", choices=["no", "bf16"], default="no")
-    parser.add_argument("--trl-out", type=Path, help=argparse.SUPPRESS)  # this process is TRL's side
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peer-out", type=Path, help=argparse.SUPPRESS)  # this process is a peer's side
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    if args.trl_out:
-        run_trl(args)
+    transformers.logging.disable_progress_bar()
+    if args.peer_out:
+        run_peer(args)
         return
     print_machine("transformers", "peft", "trl")
     with tempfile.TemporaryDirectory() as folder:
