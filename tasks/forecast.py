@@ -33,6 +33,7 @@ from trueloop.tables.windows import (
     standardize,
 )
 
+NEGLIGIBLE_MSE = 1e-3  # of a variable whose variance is 1
 LEAST_VARIANCE = 0.01  # added to a window's, so that a flat past does not blow up its errors
 TRUTH, FORECAST = (0.3, 0.3, 0.3), (0.9, 0.35, 0.0)  # colors in the preview
 
@@ -49,6 +50,7 @@ class Options(TableOptions):
     gaps: Literal["fill", "ignore"] = "fill"  # take missing times as blanks, or the rows as consecutive
     repeats: Literal["refuse", "mean"] = "refuse"  # what to do with rows that have the same time
     width: int = 0  # hidden units of an MLP beside the linear map (0 = none)
+    drift: bool = False  # learn how far the level returns to the training mean; harms a series with a trend
     huber: float = 0.5  # in training, an error past this many of its window's deviations counts linearly (0 = MSE)
     season: int | None = None  # steps after which the data repeats, for seasonal_mse (default: by the time's step)
 
@@ -56,7 +58,7 @@ class Options(TableOptions):
 DEFAULTS = {
     "steps": 2000,
     "batch_size": 128,
-    "lr": 1e-3,
+    "lr": 2e-3,
     "weight_decay": 0.0,
     "warmup_steps": 0.05,
     "beta2": 0.95,
@@ -126,7 +128,7 @@ class Forecaster(nn.Module):
         super().__init__()
         self.register_buffer("weights", torch.tensor(meta["weights"]))
         self.season = season_steps(cfg, meta)
-        self.drift = nn.Parameter(torch.zeros(cfg.horizon))  # how far the level returns to the training mean
+        self.drift = nn.Parameter(torch.zeros(cfg.horizon)) if cfg.drift else None
         self.linear = nn.Linear(cfg.lookback, cfg.horizon, bias=False)
         nn.init.zeros_(self.linear.weight)
         self.mlp = None
@@ -136,7 +138,9 @@ class Forecaster(nn.Module):
     def forward(self, past: Tensor) -> Tensor:
         level = past.mean(-1, keepdim=True)
         shape = past - level
-        return level * (1 + self.drift) + self.linear(shape) + (self.mlp(shape) if self.mlp else 0)
+        if self.drift is not None:
+            level = level * (1 + self.drift)
+        return level + self.linear(shape) + (self.mlp(shape) if self.mlp else 0)
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:
@@ -178,15 +182,15 @@ def metrics(totals: dict, meta: dict) -> dict[str, float]:
 
 
 def review(scores: dict[str, float], cfg: Any, meta: dict) -> None:
-    """Warn of a model that loses to repeating the last season or, where there is none, the last value."""
-    for split in ("val", "test"):
-        name, what = "seasonal_mse", f"the last {season_steps(cfg, meta):,} steps"
-        if f"{split}/{name}" not in scores:
-            name, what = "last_value_mse", "the last value"
-        mse = scores.get(f"{split}/mse", 0.0)
-        naive = scores.get(f"{split}/{name}", math.inf)
-        if mse > naive:
-            warn(f"the model loses to repeating {what}: {split}/mse is {mse:.4g}, and {split}/{name} {naive:.4g}")
+    """Warn of a model that loses to repeating the last season, or the last value."""
+    rivals = {"seasonal_mse": f"the last {season_steps(cfg, meta):,} steps", "last_value_mse": "the last value"}
+    for name, repeated in rivals.items():
+        for split in ("test", "val"):
+            mse = scores.get(f"{split}/mse", 0.0)
+            rival = scores.get(f"{split}/{name}", math.inf)
+            if mse > rival + NEGLIGIBLE_MSE:
+                warn(f"the model loses to repeating {repeated}: {split}/mse is {mse:.4g}, {split}/{name} {rival:.4g}")
+                break
 
 
 def preview(model: Forecaster, batch: tuple[Tensor, Tensor], totals: dict, cfg: Any, meta: dict) -> dict[str, Tensor]:

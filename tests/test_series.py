@@ -123,6 +123,14 @@ def test_losing_to_the_last_season_gets_a_warning(tmp_path, capsys):
     assert any("loses to repeating the last 12 steps: test/mse" in line for line in warnings_of(capsys))
 
 
+def test_a_trend_is_followed_and_not_pulled_back_to_the_training_mean(tmp_path, capsys):
+    rise = np.random.default_rng(0).normal(0, 1, 300).cumsum() * 0.2 + np.arange(300).clip(150) - 150
+    flags = [TASK, "--steps 100 --lr 0.02 --trackers none --data", save(pd.DataFrame({"x": rise}), tmp_path / "a.csv")]
+    plain, drifting = (run(*flags, f"--drift {drift} --out", tmp_path / drift) for drift in ("no", "yes"))
+    assert plain["test/mse"] < drifting["test/mse"]
+    assert any("loses to repeating the last value" in line for line in warnings_of(capsys))
+
+
 def test_training_counts_a_wild_error_linearly():
     past = torch.tensor([[[-1.0, 1.0]]])
     small, double, wild, wilder = forecast.robust_losses(torch.tensor([[[0.1, 0.2, 100, 200]]]), past, 0.5).flatten()

@@ -68,6 +68,7 @@ TWINS = {
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "repeated header": CLEAN.replace("Paris", "city,price,count\nParis"),
     "totals and a note": CLEAN + "Total,-15.75,12\n\nSource: us\n",
+    "Markdown fence": f"```csv\n{CLEAN}```\n",
     "currency": CLEAN.replace("1.5", "$1.50").replace("-20.25", "($20.25)"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "gzip": gzip.compress(CLEAN.encode()),

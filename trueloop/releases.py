@@ -32,7 +32,20 @@ FORMAT_1: dict[str | None, Earlier] = {
         },
         added={"members": 1, "bins": 0},
     ),
-    "forecast": Earlier(added={"huber": 0.0}),
+    "forecast": Earlier(
+        defaults={
+            "steps": 2000,
+            "batch_size": 128,
+            "lr": 1e-3,
+            "weight_decay": 0.0,
+            "warmup_steps": 0.05,
+            "beta2": 0.95,
+            "val_fraction": 0.2,
+            "test_fraction": 0.2,
+            "probe_rows": 8192,
+        },
+        added={"drift": True, "huber": 0.0},
+    ),
     #
     "finetune": Earlier(),
     "classify": Earlier(),

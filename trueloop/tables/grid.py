@@ -165,7 +165,7 @@ def without_footer(table: Table) -> Table:
         is_total = TOTAL.fullmatch(first) and all(not cell or FIGURE.fullmatch(cell) for cell in rest)
         if not (is_note or is_total) or (frame.iloc[:row, 0] == frame.iloc[row, 0]).any():
             break
-        if is_total or first.startswith("#") or frame.index[row] > frame.index[row - 1] + 1:
+        if is_total or first.startswith(("#", "```")) or frame.index[row] > frame.index[row - 1] + 1:
             end = row
     if end < len(table):
         log.info(f"{table.where(end)}: left out the footer from here on ({shorten(frame.iloc[end, 0])!r})")
