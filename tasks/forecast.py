@@ -27,10 +27,12 @@ from trueloop.tables.windows import (
     check_lengths,
     cut_windows,
     fit_scalers,
+    fit_series_scalers,
     scaler_of,
     spell,
     split_series,
     standardize,
+    training_values,
 )
 
 NEGLIGIBLE_MSE = 1e-3  # of a variable whose variance is 1
@@ -79,7 +81,9 @@ def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
     check_lengths(series, cfg)
     report_season(cfg, meta)
     if not cfg.meta:
-        meta |= fit_scalers(series)
+        meta |= fit_scalers(training_values(series))
+        if cfg.series:
+            meta["scalers"] = fit_series_scalers(series, meta)
         meta |= {"weights": parse_weights(cfg.weights or [], meta["variables"]), "digest": digest(tables.values())}
     return cut_windows(series, meta, cfg), meta
 
@@ -87,6 +91,11 @@ def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
 def expected_columns(cfg: Any) -> list[str]:
     known = cfg.meta or vars(cfg)
     return [name for role in ("time", "series", "variables") for name in known.get(role) or []]
+
+
+def check_length(what: str, steps: int, needed: int, cfg: Any) -> None:
+    problem = f"{what} has {steps:,} steps, but needs {needed:,} with --lookback {cfg.lookback}"
+    require(steps >= needed, f"{problem}; give it more rows")
 
 
 def season_steps(cfg: Any, meta: dict) -> int:
@@ -210,11 +219,7 @@ def predict(model: Forecaster, cfg: Any, meta: dict) -> None:
     """For each series, a row for each of the --horizon steps that follow its last time, in the input's units."""
     table = read_table(cfg.predict, cfg, expected_columns(cfg))
     series = {key: values for key, (values, _) in read_many_series([table], meta, cfg).items()}
-    longest = max(map(len, series.values()))
-    require(
-        longest >= cfg.lookback,
-        f"{table.source} has {longest:,} steps, but needs {cfg.lookback:,}, the run's --lookback; give it more rows",
-    )
+    check_length(table.source, max(map(len, series.values())), cfg.lookback, cfg)
     if short := [name_of(key) for key, values in series.items() if len(values) < cfg.lookback]:
         warn(f"{listing(short)}: fewer steps than --lookback {cfg.lookback}, so the first value fills in the rest")
     rows = pd.concat(continuation(model, key, values, cfg, meta) for key, values in series.items())

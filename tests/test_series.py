@@ -124,7 +124,7 @@ def test_losing_to_the_last_season_gets_a_warning(tmp_path, capsys):
 
 
 def test_a_trend_is_followed_and_not_pulled_back_to_the_training_mean(tmp_path, capsys):
-    rise = np.random.default_rng(0).normal(0, 1, 300).cumsum() * 0.2 + np.arange(300).clip(150) - 150
+    rise = np.random.default_rng(0).normal(0, 1, 300) + np.arange(300).clip(180) / 4  # level while it trains
     flags = [TASK, "--steps 100 --lr 0.02 --trackers none --data", save(pd.DataFrame({"x": rise}), tmp_path / "a.csv")]
     plain, drifting = (run(*flags, f"--drift {drift} --out", tmp_path / drift) for drift in ("no", "yes"))
     assert plain["test/mse"] < drifting["test/mse"]

@@ -24,10 +24,15 @@ class Series:
 
 
 class Windows:
-    """(past, future) pairs, each of (variables, steps). They are views: only a batch is copied."""
+    """(past, future) pairs, each of (variables, steps). They are views: only a batch is copied.
 
-    def __init__(self, filled: Tensor, actual: Tensor, starts: Tensor, cfg: Any):
-        self.starts = starts  # the step at which each window's past begins
+    Their futures lie in the steps from `start` to `end`, which for several series are a list each.
+    """
+
+    def __init__(self, filled: Tensor, actual: Tensor, start: int | list[int], end: int | list[int], cfg: Any):
+        spans = zip(np.atleast_1d(start), np.atleast_1d(end), strict=True)
+        ranges = [window_starts(span, cfg.lookback, cfg.horizon) for span in spans]
+        self.starts = torch.from_numpy(np.concatenate([np.arange(each.start, each.stop) for each in ranges]))
         self.past = filled.unfold(1, cfg.lookback, 1).transpose(0, 1)
         self.future = actual[:, cfg.lookback :].unfold(1, cfg.horizon, 1).transpose(0, 1)
 
@@ -107,17 +112,22 @@ def spell(times: pd.Index) -> list[str]:
     return list(times.astype(str)) if isinstance(times, pd.DatetimeIndex) else [f"{time:.15g}" for time in times]
 
 
-def fit_scalers(series: list[Series]) -> dict[str, Any]:
-    """For meta: each variable's mean and deviation in training, and with --series those of each series too."""
+def training_values(series: list[Series]) -> pd.DataFrame:
     parts = [each.training_part() for each in series]
-    train = pd.concat(parts) if len(parts) > 1 else parts[0]  # a copy could sum in another order than a stored run's
+    return pd.concat(parts) if len(parts) > 1 else parts[0]  # a copy could sum in another order than a stored run's
+
+
+def fit_scalers(train: pd.DataFrame) -> dict[str, list[float]]:
+    """For meta: each variable's mean and deviation."""
     for name in train.columns[train.isna().all()]:
         raise ValueError(f"{name!r} has no values in the training split; leave it out of --variables")
     std = train.std(ddof=0).where(train.max() > train.min(), 1.0)
-    overall: dict[str, Any] = {"mean": train.mean().tolist(), "std": std.tolist()}
-    if not series[0].key:
-        return overall
-    return overall | {"scalers": {name_of(each.key): own_scaler(each.training_part(), overall) for each in series}}
+    return {"mean": train.mean().tolist(), "std": std.tolist()}
+
+
+def fit_series_scalers(series: list[Series], overall: dict) -> dict[str, dict]:
+    """For meta, with --series: the same for each series, so that a large one does not outweigh the others."""
+    return {name_of(each.key): own_scaler(each.training_part(), overall) for each in series}
 
 
 def own_scaler(values: pd.DataFrame, overall: dict) -> dict[str, list[float]]:
@@ -134,9 +144,9 @@ def scaler_of(key: Key, values: pd.DataFrame, meta: dict) -> dict:
     return meta["scalers"].get(name_of(key)) or own_scaler(values, meta)
 
 
-def standardize(values: pd.DataFrame, scaler: dict) -> tuple[Tensor, Tensor]:
+def standardize(series: pd.DataFrame, meta: dict) -> tuple[Tensor, Tensor]:
     """(variables, steps), twice: for inputs, where a blank repeats the past, and for targets, with NaN."""
-    scaled = (values - scaler["mean"]) / scaler["std"]
+    scaled = (series - meta["mean"]) / meta["std"]
     filled, actual = (np.array(each.T, np.float32, order="C") for each in (scaled.ffill().fillna(0.0), scaled))
     return torch.from_numpy(filled), torch.from_numpy(actual)
 
@@ -148,7 +158,7 @@ def cut_windows(series: list[Series], meta: dict, cfg: Any) -> dict[str, Windows
     offsets = np.cumsum([0, *(len(each.values) for each in series[:-1])])
     splits = {}
     for split in series[0].spans:
-        ranges = [window_starts(each.spans[split], cfg.lookback, cfg.horizon) for each in series]
-        starts = [offset + np.arange(own.start, own.stop) for offset, own in zip(offsets, ranges, strict=True)]
-        splits[split] = Windows(filled, actual, torch.from_numpy(np.concatenate(starts)), cfg)
+        starts, ends = np.array([each.spans[split] for each in series]).T
+        starts = starts.clip(min=cfg.lookback)  # the past, too, must lie in the series
+        splits[split] = Windows(filled, actual, list(offsets + starts), list(offsets + ends), cfg)
     return splits
