@@ -4,8 +4,8 @@
     accelerate launch train.py --data book.txt --out runs/a  # on your text; repeat it to resume
     python train.py --out runs/a --predict "Once upon a"     # use the best weights
 
-To train something else, replace the section marked "Edit here". Below it come batches, one update, evaluation,
-checkpoints, the history and the loop. The trueloop package holds the plumbing: flags, processes and files.
+To train something else, replace the section marked "Edit here". `train_step` is one update, `train` the loop, and
+`main` a whole run. The trueloop package holds the plumbing: flags, processes and files.
 """
 
 import csv
@@ -59,8 +59,8 @@ from trueloop.trackers import show_previews
 
 
 @dataclass
-class Config(Settings):
-    """Settings that shape the result. Add a field anywhere, and it is a flag too, with its comment as help."""
+class Config(Settings):  # Settings has the rarer ones, and those for hardware and logs: --out, --compile and so on
+    """Settings that shape the result. A new field is a flag too, with its comment as help."""
 
     data: str | None = None  # what the task reads
     seed: Count = 0  # decides the first weights, the order of rows and all noise
@@ -173,15 +173,18 @@ def build_model(cfg: Options, meta: dict) -> nn.Module:
 def run_batch(model: nn.Module, batch: Any, cfg: Options) -> Totals:
     """Named (sum, count) pairs, never means. Each is logged as sum / count, and "loss" alone is optimized.
 
-    For a second loss term, add its sum to the loss's sum, and return it under its own name too to see its curve.
+    For a second loss term, add its sum to the loss's sum (one count divides both), and return it as a pair of its
+    own too, to see its curve.
     """
     inputs, targets = batch
-    loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
-    return {"loss": (loss, (targets >= 0).sum())}  # padding has negative targets
+    cross_entropy = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+    count = (targets >= 0).sum()  # padding has negative targets
+    return {"loss": (cross_entropy, count), "_cross_entropy": (cross_entropy, count)}  # a leading _ is not logged
 
 
 def metrics(totals: Totals, meta: dict) -> dict:  # optional, like the three functions below
-    return {"perplexity": np.exp(means(totals)["loss"])}
+    cross_entropy, count = totals["_cross_entropy"]
+    return {"perplexity": np.exp(cross_entropy / count)}
 
 
 def flops_per_row(cfg: Options, meta: dict) -> float:
@@ -198,7 +201,7 @@ def predict(model: nn.Module, cfg: Options, meta: dict) -> None:
 
 # ==== End of the task. Below, it is `run.task`, so that --task can put a file in its place. ===========================
 
-Run = state.Run[Config]  # what a run shares: cfg, task, splits, accelerator, model, optimizer, ema and progress
+Run = state.Run[Config]  # what a run shares, such as cfg, task, splits, model and progress; `main` fills it in
 
 
 # ---- Batches ----
@@ -259,13 +262,14 @@ def train_step(run: Run, passes: Passes) -> None:
     run.model_state.remember()  # its buffers, in case this update is skipped
 
     # Accumulate the gradient of the summed loss. `forward` is run_batch on the device, under DDP and autocast.
+    # A task's batch_loss couples the rows, as CLIP's does, and so needs a first look at all passes.
     run_pass = coupling.cached_forward(run, passes) if hasattr(run.task, "batch_loss") else forward
     accelerator.gradient_accumulation_steps = len(passes)
-    accelerator.step = 0
+    accelerator.step = 0  # its count of passes, which may differ from one update to the next
     totals: Totals = {}
-    for batch, rows in passes:
+    for batch, size in passes:
         with accelerator.accumulate(run.prepared):  # the processes exchange gradients in the last pass only
-            pairs = run_pass(run, batch, rows)
+            pairs = run_pass(run, batch, size)
             loss = run.loss_scale.scaled(pairs["loss"][0])  # by 1, except in fp16
             accelerator.backward(loss * len(passes))  # Accelerate divides by that number, and we want the sum
         totals = add_up(totals, pairs)
@@ -423,13 +427,14 @@ def log_progress(run: Run, bar: tqdm) -> None:
 
 
 def prepare_model(run: Run) -> None:
-    """DDP and FSDP wrap a module that calls run_batch, so the task gets its plain model and may use any method."""
+    """`forward` calls prepared(compute, batch): DDP or FSDP around a module that hands run_batch the plain model."""
     run.caller = TaskModule(run.model)
     if run.cfg.parallel == "fsdp":
         run.prepared = fsdp.prepare(run)  # by Accelerate's FSDP2 plugin
     else:
-        no_ddp = run.averaged_over == 1
-        run.prepared = run.accelerator.prepare_model(run.caller.to(run.device), False, evaluation_mode=no_ddp)
+        no_ddp = run.averaged_over == 1  # Accelerate's evaluation_mode means just that: autocast, but no DDP
+        run.caller.to(run.device)
+        run.prepared = run.accelerator.prepare_model(run.caller, device_placement=False, evaluation_mode=no_ddp)
     run.model_state = ModelState(run)
     run.compute = checked_run_batch(run)
     if run.cfg.compile:
@@ -518,7 +523,8 @@ def main(argv: list[str]) -> dict:
         prepare_optimizer(run)
         checkpoints.resume(run, load_checkpoint)  # from the newest that is whole, if there is one
         startup.start_loop(run)
-        with tqdm(total=run.total_steps, initial=run.progress.step, disable=run.rank > 0 or None) as bar:
+        hidden = True if run.rank > 0 else None  # None: shown only on a terminal
+        with tqdm(total=run.total_steps, initial=run.progress.step, disable=hidden) as bar:
             status = train(run, bar)
 
         scores: dict = {}

@@ -1,8 +1,12 @@
-"""Kill a two-process run at random moments; it must end as an unbroken one does. `make soak` kills 100 times."""
+"""Kill a two-process run at random moments, and flip a byte now and then; it must end as an unbroken one does.
+
+`make soak` kills 100 times.
+"""
 
 import multiprocessing
 import os
 import random
+import re
 import time
 from collections import Counter
 
@@ -11,6 +15,7 @@ from helpers import assert_identical, checkpoints, curve, free_port, launch_many
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train
+from trueloop import checksums
 
 KILLS = int(os.getenv("SOAK_KILLS", "8"))
 FLAGS = "--noise --batch-norm --optimizer adamw --lr 0.003 --momentum 0.9 --ema-decay 0.9 --schedule cosine"
@@ -54,13 +59,31 @@ def kill_at_random(out, chance):
     return "a save" if list(out.glob("*/.*.draft")) else "training"
 
 
+def flip_a_byte(out, chance):
+    """In the newest checkpoint, if a whole one is left before it. Returns its step, as a set."""
+    folders = sorted(out.glob("checkpoints/step-*"))
+    if len(folders) < 2 or any(map(checksums.damage, folders)):
+        return set()
+    path = chance.choice(sorted(folders[-1].iterdir()))
+    data = bytearray(path.read_bytes())
+    data[chance.randrange(len(data))] ^= 0xFF
+    path.write_bytes(data)
+    return {folders[-1].name.removeprefix("step-")}
+
+
 @pytest.mark.timeout(600 + 30 * KILLS)
 def test_kills_change_nothing(tmp_path):
     out, chance = tmp_path / "killed", random.Random(0)
-    interrupted = Counter(kill_at_random(out, chance) for _ in range(KILLS))
+    interrupted, flipped = Counter(), set()
+    for kill in range(KILLS):
+        interrupted[kill_at_random(out, chance)] += 1
+        if kill % 4 == 3:
+            flipped |= flip_a_byte(out, chance)
     print(f"{KILLS} kills, during {dict(interrupted)}; {logged(out, 'resuming')} resumes; at {checkpoints(out)}")
-    assert not (out / "summary.json").exists() and not logged(out, "damaged")
+    assert not (out / "summary.json").exists() and flipped
     launch_many(2, [toy(out, FLAGS), toy(tmp_path / "unbroken", FLAGS)], seconds=300 + 10 * KILLS)
     assert_identical(out, tmp_path / "unbroken")
+    # A kill damages nothing, and each flip is noticed.
+    assert set(re.findall(r"step-(\d+) is damaged", (out / "train.log").read_text())) == flipped
     board = EventAccumulator(str(out / "tensorboard"), size_guidance={"scalars": 0}).Reload()
     assert [event.step for event in board.Scalars("train/loss")] == list(curve(out, "train/loss"))

@@ -116,7 +116,8 @@ def write_checkpoint(run: Run, folder: Path, state: dict[str, Any]) -> None:
         checksums.seal(draft, [path.name for path in draft.iterdir()])
         if run_folder.step_of(folder) in (run.cfg.keep_steps or []):
             (draft / "KEEP").touch()
-        run_folder.remove(run.out, folder)  # a damaged one, which the resume passed over
+        if folder.exists():  # a damaged one, which the resume passed over
+            run_folder.remove(run.out, folder)
         draft.rename(folder)
         older = [path for path in run_folder.checkpoints(run.out) if path < folder and not (path / "KEEP").exists()]
         for path in older[run.cfg.keep - 1 :]:

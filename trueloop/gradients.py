@@ -1,7 +1,5 @@
 """What the processes must know of each other in an update: the loss, the count and the gradient's norm."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,13 +10,15 @@ from trueloop.state import Run, Totals
 from trueloop.tensors import local
 
 
-def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Any, Tensor]:
+def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Tensor, Tensor]:
     """The whole batch's loss and count, and the norm of the gradient as it stands. All processes then decide alike."""
     if run.back_off:
         run.back_off.exchange_gradients()
     run.model_state.check_frozen()
     loss, count = totals["loss"]
     norm = gradient_norm(run)
+    if not isinstance(count, Tensor):
+        count = norm.new_full((), count)  # filled, since a copy from the host would wait
     if run.averaged_over == 1:
         return loss.detach(), count, norm
     if run.sharded:
@@ -27,7 +27,6 @@ def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Any, Tensor]:
         require(same, "under FSDP, all processes must use the same weights; use --parallel zero")
     run.model_state.share_buffers()
     square = norm.double().square() * (run.sharded or run.rank == 0)  # under DDP, each has the whole gradient
-    count = count if isinstance(count, Tensor) else square.new_full((), count)
     message = torch.stack([loss.detach().double(), count.double(), square])
     dist.all_reduce(message)
     return message[0], message[1], message[2].sqrt()

@@ -26,10 +26,10 @@ class LossScale:
             first = 2.0 ** (16 - run.cfg.batch_size.bit_length())  # the usual 2**16, but our loss is a sum
             self.value = torch.full((), run.progress.loss_scale if run.progress.step else first, device=run.device)
 
-    def scaled(self, amount: Any) -> Any:
+    def scaled(self, amount: Tensor) -> Tensor:
         return amount if self.value is None else amount * self.value
 
-    def adapt(self, step: int, applied: Tensor, count: Any) -> None:
+    def adapt(self, step: int, applied: Tensor, count: Tensor) -> None:
         if self.value is not None:
             growth = 2.0 if (step + 1) % GROWTH_INTERVAL == 0 else 1.0
             self.value *= torch.where(applied | (count == 0), growth, 0.5)
@@ -45,7 +45,7 @@ class Meter:
             (), device=run.device, dtype=torch.float32 if run.device.type == "mps" else torch.float64
         )
 
-    def add(self, totals: Totals, passes: Passes, count: Any, grad_norm: Tensor, applied: Tensor) -> None:
+    def add(self, totals: Totals, passes: Passes, count: Tensor, grad_norm: Tensor, applied: Tensor) -> None:
         self.run.loss_scale.adapt(self.run.progress.step, applied, count)
         pairs = {name: pair for name, pair in totals.items() if name[0] != "_" and all(map(is_scalar, pair))}
         pairs |= {
