@@ -13,7 +13,7 @@ train test test-all test-gpu soak: .venv/trueloop
 test-all: .venv/development
 	$(BIN)/pytest -q
 
-test-gpu: .venv/base
+test-gpu: .venv/development
 	$(BIN)/pytest -q -rs tests/test_gpu.py
 
 # After an edit to train.py, a task or a strategy; see docs/installing.md.

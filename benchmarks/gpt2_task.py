@@ -18,8 +18,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Any], dict]:
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:
-    model = train.GPT(cfg)
-    model.embed, model.head = nn.Embedding(VOCABULARY, cfg.width), nn.Linear(cfg.width, VOCABULARY, bias=False)
+    model = train.GPT(cfg, VOCABULARY)
     model.embed.weight = model.head.weight
     return model
 

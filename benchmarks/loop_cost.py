@@ -20,6 +20,8 @@ import torch.nn.functional as F
 from measuring import BENCHMARKS, print_machine, print_table, ratios, spread
 
 import train
+from trueloop.configure import configure
+from trueloop.optimizers import default_optimizer
 
 MLP_STEPS, PEER_STEPS = 10_000, 3_000
 
@@ -31,8 +33,6 @@ def seconds_of(work: Callable[[], Any]) -> float:
 
 
 def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_size: int, steps: int) -> float:
-    zero_grad = getattr(optimizer, "zero_grad", model.zero_grad)  # train.py's optimizer has none
-
     def loop() -> None:
         for step in range(steps):
             if (place := step % (rows // batch_size)) == 0:
@@ -40,7 +40,7 @@ def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_si
             loss_of(batches[place]).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            zero_grad()
+            optimizer.zero_grad()
 
     return seconds_of(loop) / steps
 
@@ -57,14 +57,14 @@ def bare_mlp(_: str) -> float:
 
 def bare_gpt(_: str) -> float:
     """The default model, data and optimizer."""
-    cfg = train.read_settings([]).cfg
+    cfg: Any = configure([], train.Config).cfg
     model, data = train.GPT(cfg), train.load_data(cfg)[0]["train"]
 
     def loss_of(rows: torch.Tensor) -> torch.Tensor:
         inputs, targets = data.__getitems__(rows.tolist())
         return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
-    return bare_loop(model, train.default_optimizer(model, cfg), loss_of, len(data), cfg.batch_size, cfg.steps)
+    return bare_loop(model, default_optimizer(model, cfg), loss_of, len(data), cfg.batch_size, cfg.steps)
 
 
 def trueloop(out: str, *flags: str) -> float:

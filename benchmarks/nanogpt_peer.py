@@ -1,8 +1,11 @@
 """Runs nanoGPT from a checkout that the user names, in a scratch copy, by the commands of its README."""
 
+import math
 import re
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 from measuring import timed
@@ -24,6 +27,22 @@ def train_shakespeare(copy: Path, flags: str) -> tuple[float, float]:
     """Seconds, and the best validation loss that it reports."""
     seconds, printed = timed([sys.executable, "train.py", "config/train_shakespeare_char.py", *flags.split()], cwd=copy)
     return seconds, min(map(float, re.findall(r"val loss ([\d.]+)", printed)))
+
+
+def race_to(copy: Path, flags: str, loss: float, env: dict[str, str]) -> tuple[float, float]:
+    """Seconds until its first probe at or below `loss`, and that probe; or of its whole run, and its best."""
+    command = [sys.executable, "-u", "train.py", "config/train_shakespeare_char.py", *flags.split()]
+    start, best = time.perf_counter(), math.inf
+    with subprocess.Popen(command, cwd=copy, env=env, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            best = min([best, *map(float, re.findall(r"val loss ([\d.]+)", line))])
+            if best <= loss and best < math.inf:
+                break
+        seconds = time.perf_counter() - start
+        process.kill()
+    if best == math.inf:
+        sys.exit("nanoGPT reported no validation loss")
+    return seconds, best
 
 
 def seconds_an_update(copy: Path) -> float:

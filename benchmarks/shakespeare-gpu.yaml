@@ -1,19 +1,20 @@
-# Aimed at nanoGPT's GPU result, 1.4697, with its model size and context. Neither run on a GPU nor tuned.
+# A validation loss of 1.4697 on the last 10%, as soon as possible, with nanoGPT's model size and context.
 val_fraction: 0.1
 test_fraction: 0
 context: 256
 layers: 6
 width: 384
 heads: 6
-dropout: 0.2
+dropout: 0.1
 batch_size: 32
-steps: 1000
+steps: 300
 optimizer: muon
-muon_lr: 0.015
+muon_lr: 0.03
 lr: 0.005
 weight_decay: 0.2
 schedule: wsd
 decay_share: 0.7
 mixed_precision: bf16
 cuda_graphs: true
-probe_rows: 0
+eval_every: 0
+checkpoint_every: 0

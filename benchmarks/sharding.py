@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from measuring import curve, launcher, print_machine, print_table, ratios, spread, summary, timed
 
@@ -18,37 +19,43 @@ FLAGS += " --eval-every 0 --checkpoint-every 4 --keep 1 --log-every 1"
 def measured_run(argv: list[str]) -> None:
     """train.py in each launched process, with a gauge on its updates and its saves."""
     import train
+    from trueloop.checkpoints import write_checkpoint
+    from trueloop.fused import Fused
+    from trueloop.processes import gather
+    from trueloop.tensors import local
 
-    apply_update, save_checkpoint = train.apply_update, train.save_checkpoint
+    step, loop, save_checkpoint = Fused.step, train.train, train.save_checkpoint
     figures: dict[str, Any] = {"held": [], "blocking": []}
 
-    def weigh(run: Any) -> None:
-        apply_update(run)
+    def weigh(run: Any, optimizer: Any, *arguments: Any) -> None:
+        step(optimizer, *arguments)
         tensors = [*run.parameters, *(parameter.grad for parameter in run.parameters)]
-        tensors += [value for slots in run.optimizer.state.values() for value in slots.values()]
-        storages = [train.local(tensor).untyped_storage() for tensor in tensors]
+        tensors += [value for slots in optimizer.state.values() for value in slots.values()]
+        storages = [local(tensor).untyped_storage() for tensor in tensors]
         own = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())  # views share one
-        figures["bytes"] = max(train.gather(run, own))
+        figures["bytes"] = max(gather(run, own))
 
     def slowest(run: Any, work: Any) -> float:
-        train.gather(run)
+        gather(run)
         start = time.perf_counter()
         work()
-        return max(train.gather(run, time.perf_counter() - start))
+        return max(gather(run, time.perf_counter() - start))
 
     def time_both(run: Any) -> None:
         """The background save, and then the same state written straight from the model, with no copy."""
         figures["held"].append(slowest(run, lambda: save_checkpoint(run)))
-        train.finish_saving(run)
-        snapshot, run.snapshot = run.snapshot, train.training_state(run)
+        run.saver.finish()
         folder = run.out / "blocking" / "step-00000000"
-        figures["blocking"].append(slowest(run, lambda: train.write_checkpoint(run, folder)))
-        run.snapshot = snapshot
-        if run.cfg.rank == 0:
+        figures["blocking"].append(slowest(run, lambda: write_checkpoint(run, folder, train.training_state(run))))
+        if run.rank == 0:
             shutil.rmtree(folder)
             (run.out / "figures.json").write_text(json.dumps(figures))
 
-    train.apply_update, train.save_checkpoint = weigh, time_both
+    def measured_loop(run: Any, bar: Any) -> str:
+        with patch.object(Fused, "step", lambda *arguments: weigh(run, *arguments)):
+            return loop(run, bar)
+
+    train.train, train.save_checkpoint = measured_loop, time_both
     train.main(argv)
 
 

@@ -9,10 +9,10 @@ import nanogpt_peer
 from measuring import BENCHMARKS, TRAIN, launcher, print_machine, print_table, ratios, spread, summary, timed
 
 
-def from_scratch(config: str, data: Path, out: Path, *flags: object) -> tuple[float, float]:
+def from_scratch(config: str, data: Path, out: Path, *flags: object, env: dict | None = None) -> tuple[float, float]:
     """Seconds and validation loss of a launch with a new run folder and an empty cache."""
     command = [*launcher(), TRAIN, "--config", BENCHMARKS / config, "--data", data, "--out", out, *flags]
-    seconds, _ = timed(command, env=os.environ | {"XDG_CACHE_HOME": str(out / "cache")})
+    seconds, _ = timed(command, env=(env or dict(os.environ)) | {"XDG_CACHE_HOME": str(out / "cache")})
     return seconds, summary(out)["val/loss"]
 
 

@@ -75,13 +75,13 @@ def launch(processes, *flags, **options):
     return execute([*launcher(processes), TRAIN, *words(*flags)], **options)
 
 
-def launch_many(processes, runs, **options):
+def launch_many(processes, runs, script="many_runs.py", **options):
     """Several runs in one real launch. Each is a list of flags with an --out, and must succeed."""
     runs = [words("--threads 1", *flags) for flags in runs]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(runs, file)
         file.flush()
-        result = execute([*launcher(processes), ROOT / "tests" / "many_runs.py", file.name], **options)
+        result = execute([*launcher(processes), ROOT / "tests" / script, file.name], **options)
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-5000:]
     for argv in runs:
         if "--evaluate" not in argv and "--predict" not in argv:

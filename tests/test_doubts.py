@@ -81,10 +81,8 @@ def test_evaluate_knows_data_by_its_content(tmp_path, monkeypatch, capsys):
 
 
 def test_evaluate_notices_other_held_out_rows(tmp_path, capsys):
-    source = (
-        "from toy_task import *\n"
+    source = "from toy_task import *\n"
     source += "def load_data(cfg): return dict(train=make_rows(9, 1), val=make_rows(4, {})), dict()"
-    )
     (tmp_path / "task.py").write_text(source.format(2))
     run("--task", tmp_path / "task.py", "--out", tmp_path)
     for seed, warned in ((2, False), (1, True)):

@@ -1,12 +1,29 @@
 """`make test-gpu`: each GPU path against the eager result."""
 
 import json
+import shutil
+import sys
 import warnings
 
+import graphs
 import pytest
 import reference
 import torch
-from helpers import assert_close, assert_identical, batches_of, curve, launch_many, run, toy, weights
+from helpers import (
+    TOY,
+    TRAIN,
+    assert_close,
+    assert_identical,
+    batches_of,
+    curve,
+    environment,
+    error_lines,
+    execute,
+    launch_many,
+    run,
+    toy,
+    weights,
+)
 
 import train
 
@@ -49,24 +66,66 @@ def test_a_deterministic_resume_is_bit_identical(tmp_path, flags):
     assert_identical(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_an_update_waits_for_the_gpu_once(tmp_path, monkeypatch):
-    step, synchronize, waits = train.train_step, torch.cuda.synchronize, []
+@pytest.mark.parametrize("flags", ["", "--cuda-graphs", "--compile --cuda-graphs", "--mixed-precision fp16"])
+def test_between_log_lines_the_host_never_waits(tmp_path, monkeypatch, flags):
+    step, waits = train.train_step, []
 
     def watched_step(state, passes):
         with warnings.catch_warnings(record=True) as caught, monkeypatch.context() as patch:
             warnings.simplefilter("always")
-            patch.setattr(
-                torch.cuda, "synchronize", lambda: (warnings.warn("synchronizing", stacklevel=1), synchronize())
-            )
-            torch.cuda.set_sync_debug_mode("warn")
-            totals = step(state, passes)
+            if waits:  # the first update records and compiles
+                patch.setattr(torch.cuda, "synchronize", lambda *_: warnings.warn("synchronizing", stacklevel=1))
+            torch.cuda.set_sync_debug_mode("warn" if waits else "default")
+            step(state, passes)
             torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
-        return totals
 
     monkeypatch.setattr(train, "train_step", watched_step)
-    run(GPT, "--optimizer muon --micro-batch-size 8 --ema-decay 0.9 --out", tmp_path)
-    assert waits[1:] == [1] * 11
+    run(GPT, "--optimizer muon --micro-batch-size 8 --ema-decay 0.9 --out", tmp_path, flags)
+    assert waits[1:] == [0] * 11
+
+
+@pytest.mark.parametrize("task", graphs.TASKS)
+def test_every_task_under_graphs(tmp_path, monkeypatch, task):
+    monkeypatch.chdir(tmp_path)
+    flags = graphs.task_flags(task, tmp_path)
+    eager, replayed = run(*flags, "--out eager"), run(*flags, "--out graphs --cuda-graphs")
+    assert replayed["val/loss"] == pytest.approx(eager["val/loss"], rel=0.02)
+
+
+def test_a_task_that_cannot_be_recorded_gets_one_line(tmp_path):
+    body = "return dict(loss=((model(batch[1]) - batch[2])[batch[3]].square().sum(), batch[3].sum()))"
+    shutil.copy(TOY, tmp_path)
+    (tmp_path / "task.py").write_text(f"from toy_task import *\ndef run_batch(model, batch, cfg):\n    {body}")
+    result = execute([sys.executable, TRAIN, "--task", "task.py", "--cuda-graphs"], cwd=tmp_path)
+    [line] = error_lines(result)
+    assert "task.py, line 3" in line and "Traceback" not in result.stderr
+
+
+def test_tf32_can_be_turned_off(tmp_path):
+    expected, _ = reference.sgd(batches_of(tmp_path / "rows"))
+    run(*toy(tmp_path, "--tf32 false"))
+    assert_close(weights(tmp_path), expected, 1e-5)
+
+
+def test_two_nccl_ranks_on_one_card(tmp_path):
+    layouts = {"ddp": "ddp", "zero": "zero", "fsdp": "fsdp", "graphs": "ddp --cuda-graphs"}
+    flags, runs = "--rows 17 --momentum 0.9 --ema-decay 0.9 --deterministic", []
+    for name, layout in layouts.items():
+        runs.append(toy(tmp_path / name, flags, "--parallel", layout))
+        runs += [toy(tmp_path / f"{name}-broken", flags, "--parallel", layout, stop) for stop in ("--stop-at 3", "")]
+    assert "gloo" not in launch_many(2, runs, "one_card.py").stdout
+    run(*toy(tmp_path / "one", flags.removesuffix("--deterministic")))
+    for name in layouts:
+        assert_close(weights(tmp_path / name), weights(tmp_path / "one"), TF32)
+        assert_identical(tmp_path / name, tmp_path / f"{name}-broken")
+
+
+def test_two_processes_share_one_card_over_gloo(tmp_path):
+    result = launch_many(2, [toy(tmp_path / "two")], env=environment(CUDA_VISIBLE_DEVICES=0))
+    assert "they talk over gloo" in result.stdout
+    run(*toy(tmp_path / "one"))
+    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), TF32)
 
 
 def test_the_profile_shows_kernels(tmp_path):

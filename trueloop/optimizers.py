@@ -131,7 +131,8 @@ class Step:
         if not isinstance(divisor, Tensor):  # the task's count is a plain number, and nothing is clipped
             divisor = torch.full((), divisor, device=applied.device)
         if isinstance(optimizer, Fused):
-            optimizer.step(divisor, applied)
+            if not self.run.strategy or applied:  # a replica that has only skipped has no moments to average
+                optimizer.step(divisor, applied)
         elif applied:  # any other optimizer makes the host wait
             with torch.no_grad():
                 for weight in weights:

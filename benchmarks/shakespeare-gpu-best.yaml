@@ -1,0 +1,20 @@
+# The lowest validation loss on the last 10% in under a minute: longer, with more dropout and strong weight decay.
+val_fraction: 0.1
+test_fraction: 0
+context: 256
+layers: 6
+width: 384
+heads: 6
+dropout: 0.2
+batch_size: 32
+steps: 1000
+optimizer: muon
+muon_lr: 0.015
+lr: 0.005
+weight_decay: 1.2
+schedule: wsd
+decay_share: 0.7
+mixed_precision: bf16
+cuda_graphs: true
+eval_every: 0
+checkpoint_every: 0
