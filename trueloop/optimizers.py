@@ -62,8 +62,12 @@ def tasks_optimizer(run: Run) -> Any:
     names = ["weight_decay", "momentum", "beta2", *([] if schedule_reads_lr else ["lr"])]
     with left_to_the_task(run, "build_optimizer", *names):
         built = run.task.build_optimizer(run.model, run.cfg)
-    optimizer = Several(list(built)) if isinstance(built, list | tuple) else built
-    for part in parts_of(optimizer):
+    parts = list(built) if isinstance(built, list | tuple) else [built]
+    require(
+        parts and all(hasattr(part, "param_groups") for part in parts),
+        "build_optimizer must return an optimizer, or a list of them; a scheduler belongs in build_scheduler",
+    )
+    for part in parts:
         closure = inspect.signature(part.step).parameters.get("closure")
         require(
             closure is None or closure.default is not closure.empty,
@@ -71,7 +75,7 @@ def tasks_optimizer(run: Run) -> Any:
         )
         if has_modes(part):
             part.train()
-    return optimizer
+    return Several(parts) if isinstance(built, list | tuple) else built
 
 
 def parts_of(optimizer: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trueloop import direction
 from trueloop.conflicts import left_to_the_task
 from trueloop.messages import require, warn
 from trueloop.optimizers import Several
@@ -106,14 +107,16 @@ class Schedule:
             self.clip_norm = max(run.cfg.clip_norm * self.rate / peak, 1e-12)
 
     def step_schedulers(self) -> None:
-        """Once for each update that is done, skipped or not."""
+        """Once for each update that is done, skipped or not; or once for each epoch."""
+        run = self.run
+        due = run.progress.step // (run.steps_per_epoch if run.cfg.schedule_unit == "epoch" else 1)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*optimizer.step")  # they cannot tell that a skipped update was one
-            for _ in range(self.stepped, self.run.progress.step):
+            for _ in range(self.stepped, due):
                 for scheduler in self.schedulers:
                     if not isinstance(scheduler, ReduceLROnPlateau):
                         scheduler.step()
-        self.stepped = self.run.progress.step
+        self.stepped = due
 
     def observe(self, score: float) -> None:
         """A probe's monitored score, where lower is better."""
@@ -145,13 +148,21 @@ def tasks_schedulers(run: Run) -> list[Any]:
         return []
     require(not run.cfg.strategy, "a strategy needs the rate of any step; use learning_rate for build_scheduler")
     optimizer = run.optimizer.parts if isinstance(run.optimizer, Several) else run.optimizer
-    with left_to_the_task(run, "build_scheduler", "warmup_steps", "final_lr", "schedule_unit"):
+    with left_to_the_task(run, "build_scheduler", "warmup_steps", "final_lr"):
         built = run.task.build_scheduler(optimizer, run.total_steps, run.cfg)
     schedulers = list(built) if isinstance(built, list | tuple) else [built]
-    by_scores = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers)
-    probed = "val" in run.splits and run.cfg.eval_every
-    require(probed or not by_scores, "ReduceLROnPlateau needs validation rows and --eval-every above 0")
+    for scheduler in schedulers:
+        resumable = hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")
+        require(resumable, "build_scheduler must return a scheduler, with step and state_dict, or a list of them")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            check_plateau(run, scheduler)
     return schedulers
+
+
+def check_plateau(run: Run, scheduler: ReduceLROnPlateau) -> None:
+    require("val" in run.splits and run.cfg.eval_every, "ReduceLROnPlateau needs validation rows and --eval-every")
+    mode = direction.of(run)
+    require(mode in (None, scheduler.mode), f'ReduceLROnPlateau follows {run.cfg.monitor}; give it mode="{mode}"')
 
 
 def set_momentum(groups: list[dict], momentum: float) -> None:

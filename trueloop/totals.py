@@ -17,9 +17,15 @@ def add_up(*parts: Totals) -> Totals:
     for part in parts:
         for name, pair in part.items():
             if isinstance(pair, tuple):
-                before = totals.get(name)
-                totals[name] = (before[0] + pair[0], before[1] + pair[1]) if before else pair
+                totals[name] = added(name, totals[name], pair) if name in totals else pair
     return totals
+
+
+def added(name: str, one: tuple, other: tuple) -> tuple:
+    shapes = {getattr(pair[0], "shape", ()) for pair in (one, other)} - {()}
+    if len(shapes) > 1:
+        raise ValueError(f"the sums of {name!r} differ in shape; for a value a row, return the values without a count")
+    return one[0] + other[0], one[1] + other[1]
 
 
 def means(totals: Totals) -> dict[str, float]:
@@ -63,7 +69,7 @@ class Tally:
             for name, value in output.items():
                 if isinstance(value, tuple):
                     pair = tuple(map(to_host, value))
-                    self.totals[name] = add_up({name: self.totals.get(name)}, {name: pair})[name]
+                    self.totals[name] = added(name, self.totals[name], pair) if name in self.totals else pair
                 elif len(value):
                     self.totals.setdefault(name, []).append((self.batches, self.run.rank, rows_to_host(value)))
         self.batches += 1

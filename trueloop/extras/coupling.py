@@ -4,7 +4,11 @@ The gradient is cached as in Gao et al., 2021 ("GradCache"). All passes first ru
 sees their outputs for the whole batch, and each pass runs again, with the same noise, to take its outputs' gradient in.
 """
 
+import copy
+import math
+import random
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,15 @@ from trueloop.seeding import reseed
 from trueloop.state import Passes, Run, Totals
 
 GROUP_ROWS = 4  # of each of the check's four groups
+NO_WEIGHTS = "batch_loss's loss depends on no trainable weight"
+COUPLED = (
+    "the loss does not add up over rows, so the result depends on how the batch is cut; return values for each row "
+    "from run_batch, and compute the loss in batch_loss (see docs/recipes.md)"
+)
+MEAN = (
+    "the loss is a mean and not a sum, so the result depends on how the batch is cut; return (mean * count, count) "
+    "from run_batch"
+)
 
 
 def by_row(outputs: Totals) -> dict[str, Any]:
@@ -55,7 +68,16 @@ def whole_batch(run: Run, outputs: list[Totals], shared: bool) -> tuple[dict[str
 def batch_loss(run: Run, values: dict[str, Any], *place: Any) -> Totals:
     reseed(run.device, run.cfg.seed, "batch_loss", *place)  # the same noise on every process
     pairs = checked_outputs(run.task.batch_loss(values, run.cfg))
-    require(isinstance(pairs.get("loss"), tuple), 'batch_loss must return (sum, count) pairs, "loss" among them')
+    loss = pairs.get("loss")
+    is_sum = isinstance(loss, tuple) and isinstance(loss[0], Tensor) and loss[0].ndim == 0
+    require(is_sum and not by_row(pairs), 'batch_loss must return (sum, count) pairs, "loss" among them')
+    for name in pairs:
+        require(name not in values, f"run_batch and batch_loss both return {name!r}; rename one")
+    amount, count = pairs["loss"]
+    if torch.is_grad_enabled() and not amount.requires_grad:  # as a Cox loss may, of a batch without events
+        require(count == 0, NO_WEIGHTS)
+        tracked = [value for value in values.values() if is_continuous(value) and value.requires_grad]
+        pairs["loss"] = sum(0 * value.sum().real for value in tracked), 0
     return pairs
 
 
@@ -71,7 +93,8 @@ def cached_forward(run: Run, passes: Passes) -> Callable[[Run, Any, int], Totals
     if len(passes) == 1 and run.averaged_over == 1 and passes[0][1]:
         return forward_whole_batch
     with torch.no_grad():
-        outputs = [forward(run, batch, rows) for batch, rows in passes]
+        # On copies, since run_batch may pop from its batch, or write into it.
+        outputs = [forward(run, copy.deepcopy(batch), rows) for batch, rows in passes]
     if run.sharded:
         run.caller.reshard()  # type: ignore[operator]
     run.model_state.restore()  # the second run moves BatchNorm's statistics
@@ -79,19 +102,19 @@ def cached_forward(run: Run, passes: Passes) -> Callable[[Run, Any, int], Totals
     leaves = {name: value.requires_grad_() for name, value in values.items() if is_continuous(value)}
     pairs = batch_loss(run, values, step)
     loss, count = pairs["loss"]
-    if loss.requires_grad:
-        loss.backward()
+    loss.backward()
+    # A value that the loss does not use gives no gradient, which to an optimizer is not the same as one of 0.
+    gradients = {name: leaf.grad.conj() for name, leaf in leaves.items() if leaf.grad is not None}
     unreported = pairs | {"loss": (loss.detach(), count)} if run.rank == 0 or run.averaged_over == 1 else {}
     reseed(run.device, run.cfg.seed, "train", step, run.rank)
 
     def forward_again(run: Run, batch: Any, rows: int) -> Totals:
         nonlocal start, unreported
         again = forward(run, batch, rows)
-        tracked = {name: again[name] for name in leaves if again[name].requires_grad}
-        require(tracked, "run_batch's values depend on no trainable weight")
+        tracked = [name for name in gradients if again[name].requires_grad]
+        require(tracked, NO_WEIGHTS)
         # The gradient of this sum is the pass's share of the batch's.
-        stand_in = sum((value * gradient_of(leaves[name], start, rows)).real.sum() for name, value in tracked.items())
-        stand_in = torch.as_tensor(stand_in)
+        stand_in: Any = sum((again[name] * gradients[name][start : start + rows]).real.sum() for name in tracked)
         amount, count = unreported.get("loss", (0, 0))
         result = again | unreported | {"loss": (stand_in - stand_in.detach() + amount, count)}
         start += rows
@@ -110,58 +133,68 @@ def is_continuous(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def gradient_of(leaf: Tensor, start: int, rows: int) -> Tensor | float:
-    return 0.0 if leaf.grad is None else leaf.grad[start : start + rows].conj()
-
-
 def check_additive(run: Run) -> None:
-    """Where a batch is cut, see that the loss adds up over rows: L(A,B) + L(C,D) = L(A,D) + L(C,B)."""
-    cfg = run.cfg
-    is_cut = run.processes > 1 or run.passes_for(cfg.batch_size) > 1 or run.back_off
-    no_statistics = any(getattr(module, "running_mean", 0) is None for module in run.model_state.batch_norms)
-    if not is_cut or hasattr(run.task, "batch_loss") or no_statistics:
-        return
-    share = -(-cfg.batch_size // (run.processes * run.passes_for(-(-cfg.batch_size // run.processes))))
-    size = min(GROUP_ROWS, max(share // 2, 1), min(gather(run, len(run.splits["train"]))) // 4)
+    """Where a batch is cut, see that the loss is a sum over rows."""
+    size = group_size(run)
     if not size:
         return
     run.model_state.remember()
     with inference(run, None):
         try:
-            losses = swapped_losses(run, size)
+            fault = fault_of_loss(run, size)
         except Exception:  # a task need not work in evaluation mode, if it holds no rows out
             log.debug("the loss could not be checked for coupled rows", exc_info=True)
-            losses = None
+            fault = None
     run.model_state.restore()
-    narrow = cfg.mixed_precision != "no" or any(weight.element_size() < 4 for weight in run.model.parameters())
-    rounding = 1e-2 if narrow else 2e-5
-    if losses and abs(losses[0] + losses[1] - losses[2] - losses[3]) > rounding * sum(map(abs, losses)):
-        warn(
-            "the loss does not add up over rows, so the result depends on how the batch is cut; return values for "
-            "each row from run_batch, and compute the loss in batch_loss (see docs/recipes.md)"
-        )
+    if fault:
+        warn(fault)
 
 
-def swapped_losses(run: Run, size: int) -> list[float] | None:
-    """Under one seed, a place in the batch gets the same noise each time, provided that the shapes are the same."""
-    split = run.splits["train"]
-    rows = np.random.default_rng(0).choice(len(split), 4 * size, replace=False)
+def group_size(run: Run) -> int:
+    """Two groups fit into a pass. 0 if there is nothing to check."""
+    share = math.ceil(run.cfg.batch_size / run.processes)
+    is_cut = run.processes > 1 or run.passes_for(share) > 1 or run.back_off
+    no_statistics = any(getattr(module, "running_mean", 0) is None for module in run.model_state.batch_norms)
+    if not is_cut or hasattr(run.task, "batch_loss") or no_statistics:
+        return 0
+    rows_a_pass = math.ceil(share / run.passes_for(share))
+    return min(GROUP_ROWS, max(rows_a_pass // 2, 1), min(gather(run, len(run.splits["train"]))) // 4)
+
+
+def fault_of_loss(run: Run, size: int) -> str | None:
+    """For four groups of rows, a sum has L(A,B) + L(C,D) = L(A,D) + L(C,B), and a mean has L(A,A) = L(A)."""
+    rows = np.random.default_rng(0).choice(len(run.splits["train"]), 4 * size, replace=False).tolist()
     a, b, c, d = np.arange(4 * size).reshape(4, size).tolist()
-    orders = [a + b, c + d, a + d, c + b]
-    reseed(run.device, "additive")
-    whole = fetch_rows(run, split, rows.tolist())
-    if has_rows_first(whole, len(rows)):  # then all four are padded alike
-        batches = [recursively_apply(lambda tensor, order=order: tensor[order], whole) for order in orders]
-    else:
-        batches = [seeded(run, fetch_rows, run, split, rows[order].tolist()) for order in orders]
-    losses = [seeded(run, run.caller, run.task.run_batch, to_device(run, batch), run.cfg) for batch in batches]
-    alike = len({str([leaf.shape for leaf in tree_leaves(batch) if torch.is_tensor(leaf)]) for batch in batches}) == 1
-    return [float(pairs["loss"][0]) for pairs in losses] if alike else None
+    trials = [trial(run, batch) for batch in batches_of(run, rows, [a + b, c + d, a + d, c + b, a + a, a])]
+    ab, cd, ad, cb, twice, once = (loss for loss, _ in trials)
+    narrow = run.cfg.mixed_precision != "no" or any(weight.element_size() < 4 for weight in run.model.parameters())
+    rounding = 1e-2 if narrow else 4e-6
+    alike = len({conditions for _, conditions in trials[:4]}) == 1
+    if alike and abs(ab + cd - ad - cb) > rounding * sum(map(abs, (ab, cd, ad, cb))):
+        return COUPLED
+    return MEAN if abs(twice - once) < 1e-5 * abs(once) else None
 
 
-def seeded(run: Run, function: Callable, *arguments: Any) -> Any:
+def batches_of(run: Run, rows: list[int], choices: list[list[int]]) -> list[Any]:
+    """Cut from one batch where that can be done, since all are then padded alike."""
+
+    def fetch(chosen: list[int]) -> Any:
+        reseed(run.device, "additive")
+        return fetch_rows(run, run.splits["train"], chosen)
+
+    whole = fetch(rows)
+    if has_rows_first(whole, len(rows)) and has_rows_first(fetch(rows[1:]), len(rows) - 1):  # once may be chance
+        return [recursively_apply(itemgetter(choice), whole) for choice in choices]
+    return [fetch([rows[place] for place in choice]) for choice in choices]
+
+
+def trial(run: Run, batch: Any) -> tuple[float, str]:
+    """The loss, and the conditions: with the same shapes and as much noise drawn, a place gets the same noise."""
+    shapes = [leaf.shape for leaf in tree_leaves(batch) if torch.is_tensor(leaf)]
     reseed(run.device, "additive")
-    return function(*arguments)
+    pairs = run.caller(run.task.run_batch, to_device(run, batch), run.cfg)
+    next_draws = random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), device=run.device).item()
+    return float(pairs["loss"][0]), repr((shapes, next_draws))
 
 
 def has_rows_first(batch: Any, rows: int) -> bool:

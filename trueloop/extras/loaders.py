@@ -23,14 +23,19 @@ from trueloop.state import Run
 
 def take_apart(run: Run) -> None:
     loaders = {name: split for name, split in run.splits.items() if isinstance(split, DataLoader)}
-    loaders = {name: loader for name, loader in loaders.items() if loader.batch_sampler is not None}  # else a stream
     for name, loader in loaders.items():
         require(
-            type(loader.batch_sampler) is BatchSampler,
+            loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler,
             f"the {name} loader's batch_sampler makes batches that no other layout can repeat; give it a sampler",
         )
-    if "train" in loaders and "batch_size" not in run.given:
+        require(
+            not isinstance(loader.sampler, BatchSampler),
+            f"the {name} loader's sampler gives whole batches; give it a sampler of rows, and a batch_size",
+        )
+    loaders = {name: loader for name, loader in loaders.items() if loader.batch_sampler is not None}  # else a stream
+    if "train" in loaders and run.trains and "batch_size" not in run.given:
         run.cfg.batch_size = batches_of(loaders["train"]).batch_size
+        run.settings["batch_size"] = run.shaping["batch_size"] = run.cfg.batch_size  # a resume must have the same
         log.info(f"{run.cfg.batch_size} rows an update, as in the train loader (--batch-size)")
     for name, loader in loaders.items():
         if isinstance(loader.dataset, IterableDataset):
@@ -50,24 +55,34 @@ class LoaderRows:
         self.collate = loader.collate_fn
         self.sampler: Any = batches_of(loader).sampler
         if isinstance(self.sampler, DistributedSampler):  # trueloop cuts the batches itself
+            require(
+                type(self.sampler).__iter__ is DistributedSampler.__iter__,
+                f"the {name} loader's DistributedSampler has an order of its own; give a sampler of all processes' rows",
+            )
             self.sampler = (RandomSampler if self.sampler.shuffle else SequentialSampler)(range(len(self.dataset)))
         # The split is the rows that the sampler can give, so that a subset's sampler keeps the others out.
         self.rows: Sequence[int] | None = None
         if isinstance(self.sampler, SubsetRandomSampler):
             self.rows = [int(index) for index in self.sampler.indices]
             self.sampler = RandomSampler(self.rows)
-        order = self.order_in_epoch(run.cfg.seed, 0)
+        order = self.draw(run.cfg.seed, 0)
         require(
-            np.array_equal(order, self.order_in_epoch(run.cfg.seed, 0)),
+            np.array_equal(order, self.draw(run.cfg.seed, 0)),
             f"the {name} loader's sampler has noise of its own, which a resume cannot repeat; draw from torch's",
         )
+        self.draws = self.rows_an_epoch = len(order)
         if name != "train":
             self.hold_out(name, order, batches_of(loader))
-        dropped = len(order) % run.cfg.batch_size if name == "train" and batches_of(loader).drop_last else 0
-        self.rows_an_epoch = len(order) - dropped
-        if name == "train":
+        elif run.trains:
+            self.train_on(run, order, batches_of(loader))
+
+    def train_on(self, run: Run, order: np.ndarray, batches: BatchSampler) -> None:
+        require(not run.cfg.shards, "--shards would pass over the train loader's sampler; return its data set")
+        if run.common.train_rows:  # which picks from the split, and asks no sampler
+            self.keep_only(np.unique(order))
+        elif batches.drop_last:
+            self.rows_an_epoch -= len(order) % run.cfg.batch_size
             require(self.rows_an_epoch, "drop_last leaves the train loader no batch; lower its batch size")
-            require(not run.cfg.shards, "--shards would pass over the train loader's sampler; return its data set")
 
     def hold_out(self, name: str, order: np.ndarray, batches: BatchSampler) -> None:
         """Each row that the loader would score, once."""
@@ -75,11 +90,14 @@ class LoaderRows:
             len(np.unique(order)) == len(order),
             f"the {name} loader's sampler repeats rows, and a score counts each once; give that loader no sampler",
         )
-        rows = np.asarray(self.rows)[np.sort(order)] if self.rows is not None else np.sort(order)
+        rows = np.sort(order)
         if batches.drop_last and len(rows) % batches.batch_size:
             rows = rows[: len(rows) - len(rows) % batches.batch_size]
             log.info(f"{name}: scoring {len(rows):,} of {len(order):,} rows, since its loader has drop_last")
-        self.rows = rows.tolist()
+        self.keep_only(rows)
+
+    def keep_only(self, rows: np.ndarray) -> None:
+        self.rows = (rows if self.rows is None else np.asarray(self.rows)[rows]).tolist()
 
     def __len__(self) -> int:
         return len(self.dataset if self.rows is None else self.rows)
@@ -91,12 +109,17 @@ class LoaderRows:
         return tuple(batch) if isinstance(batch, list) else batch  # a list would be collated again
 
     def order_in_epoch(self, seed: int, epoch: int) -> np.ndarray:
+        order = self.draw(seed, epoch)
+        require(len(order) == self.draws, "the train sampler's epochs differ in length; let each have equally many rows")
+        return order[: self.rows_an_epoch]
+
+    def draw(self, seed: int, epoch: int) -> np.ndarray:
         reseed(CPU, seed, "sampler", epoch)
         if isinstance(generator := getattr(self.sampler, "generator", None), torch.Generator):
             generator.manual_seed(torch.initial_seed())
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
-        return np.fromiter(self.sampler, dtype=np.int64)[: getattr(self, "rows_an_epoch", None)]
+        return np.fromiter(self.sampler, dtype=np.int64)
 
 
 class LoaderStream:
