@@ -71,7 +71,9 @@ def test_batch_loss_resumes_exactly(train):
 
 @pytest.mark.parametrize(("flags", "calls"), [("", 1), ("--micro-batch-size 5", 4)])
 def test_one_pass_runs_the_model_once(train, capsys, flags, calls):
-    train(COUPLED.replace("    return embed", "    print('a pass', model.training)\n    return embed"), "--steps 1", flags)
+    train(
+        COUPLED.replace("    return embed", "    print('a pass', model.training)\n    return embed"), "--steps 1", flags
+    )
     assert capsys.readouterr().out.count("a pass True") == calls
 
 

@@ -110,7 +110,9 @@ class LoaderRows:
 
     def order_in_epoch(self, seed: int, epoch: int) -> np.ndarray:
         order = self.draw(seed, epoch)
-        require(len(order) == self.draws, "the train sampler's epochs differ in length; let each have equally many rows")
+        require(
+            len(order) == self.draws, "the train sampler's epochs differ in length; let each have equally many rows"
+        )
         return order[: self.rows_an_epoch]
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
