@@ -10,7 +10,7 @@ from trueloop import samples, single_file
 from trueloop.plugins import PACKAGE, TEMPLATE
 
 TABLE_PACKAGES = ["pandas>=2.2", "openpyxl", "defusedxml"]
-COMMANDS = {"__main__.py", "project.py", "samples.py", "single_file.py", "smoke_test.txt"}  # of no use in a project
+FOR_INIT = {"__main__.py", "project.py", "samples.py", "single_file.py", "smoke_test.txt"}  # of no use in a project
 TASK_PACKAGES = {
     "tabular": TABLE_PACKAGES,
     "forecast": TABLE_PACKAGES,
@@ -65,7 +65,7 @@ def project_files(task: str | None, in_one_file: bool = False) -> dict[str, str]
 def package_files() -> dict[str, str]:
     """A copy of the package, so that the project depends on no installed one."""
     paths = [path.relative_to(PACKAGE) for path in [*PACKAGE.rglob("*.py"), PACKAGE / "shipped.json"]]
-    kept = [path for path in sorted(paths) if path.parts[0] not in ("template", *COMMANDS)]
+    kept = [path for path in sorted(paths) if path.parts[0] not in ("template", *FOR_INIT)]
     return {f"trueloop/{path.as_posix()}": (PACKAGE / path).read_text(encoding="utf-8") for path in kept}
 
 
