@@ -128,14 +128,16 @@ def read_entries(folder: Path, room_for: Callable[[str, Any], Any], wanted: Call
     """`room_for(key, entry)` gives the tensor into which this process reads its part of a saved tensor."""
     import torch.distributed.checkpoint as dcp
 
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    from trueloop.unpickling import Planner, Reader
+
+    entries = Reader(folder).read_metadata().state_dict_metadata
     state = {
         key: room_for(key, entry) if isinstance(entry, dcp.TensorStorageMetadata) else None
         for key, entry in entries.items()
         if wanted(key)
     }
     try:
-        dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(False, False), no_dist=True)
+        dcp.load(state, storage_reader=Reader(folder), planner=Planner(False, False), no_dist=True)
     except dcp.CheckpointException as error:
         raise OSError(str(error).strip().splitlines()[-1]) from error
     return {key: value.tensor if isinstance(value, Sparse) else value for key, value in state.items()}
@@ -176,8 +178,8 @@ def read(run: Run, folder: Path, prefix: str = "") -> dict[str, Any]:
 
 def resume(run: Run, load_checkpoint: Callable[..., None]) -> None:
     """Go on from the newest checkpoint that is whole."""
-    folders = run_folder.checkpoints(run.out)
-    for folder in folders:
+    fault = None
+    for folder in run_folder.checkpoints(run.out):
         own_files = slice(run.rank, None, run.processes)
         fault = first_fault(run, checksums.damage(folder, own_files))
         if not (fault := fault or first_fault(run, try_to_load(run, folder, load_checkpoint))):
@@ -186,7 +188,9 @@ def resume(run: Run, load_checkpoint: Callable[..., None]) -> None:
             run.resumed = True
             return
         warn(f"{folder} is damaged; falling back to the one before it ({fault})")
-    require(not folders, f"all checkpoints in {run.out} are damaged; --init-from it, to a new --out, or --restart")
+    require(
+        not fault, f"all checkpoints in {run.out} are damaged ({fault}); --init-from it, to a new --out, or --restart"
+    )
 
 
 def first_fault(run: Run, own: str | None) -> str | None:
@@ -195,10 +199,10 @@ def first_fault(run: Run, own: str | None) -> str | None:
 
 def try_to_load(run: Run, folder: Path, load_checkpoint: Callable[..., None]) -> str | None:
     """The fault, if there is one. Without checksums, a damaged index can raise nearly anything as it is unpickled."""
-    import torch.distributed.checkpoint as dcp
+    from trueloop.unpickling import Reader
 
     try:
-        dcp.FileSystemReader(folder).read_metadata()
+        Reader(folder).read_metadata()
     except Exception as error:
         return f"{type(error).__name__} {error}"
     unchecked = () if (folder / checksums.NAME).exists() else (LookupError, AttributeError, TypeError, RuntimeError)

@@ -1,0 +1,61 @@
+"""Reading torch.distributed.checkpoint's files, which are pickles, without running code that they name.
+
+A checkpoint may hold data, objects of the classes in the user's own files, and what torch has been told is safe.
+"""
+
+import io
+import pickle
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from trueloop.errors import in_a_library
+
+FIX = "if you trust that, give it to torch.serialization.add_safe_globals in the task"
+DATA = re.compile(
+    r"(builtins|__builtin__) (bool|bytearray|bytes|complex|dict|float|(frozen)?set|int|list|long|x?range|slice|tuple)"
+    r"|_codecs encode|collections (Counter|OrderedDict|defaultdict|deque)|pathlib(\._local)? (Pure)?(Posix|Windows)Path"
+    r"|numpy (dtype|ndarray)|numpy\._?core\.multiarray (_reconstruct|scalar)|types SimpleNamespace"
+    r"|torch (Size|device|bool|b?float\w+|complex\d+|u?int\d+)|torch\.serialization _get_layout"
+    r"|torch\.storage UntypedStorage|torch\._utils _rebuild_(parameter|sparse_tensor|tensor_v[23])"
+    r"|torch\.distributed\.checkpoint\.(metadata (\w*Metadata\w*|StorageMeta|TensorProperties|_MEM_FORMAT_ENCODING)"
+    r"|filesystem _StorageInfo)|trueloop\.checkpoints Sparse"
+)
+
+
+class DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if DATA.fullmatch(f"{module} {name}"):
+            return super().find_class(module, name)
+        found = getattr(sys.modules.get(module), name, None)  # an import would run code
+        if found is not None and (is_users_class(found) or found in torch.serialization.get_safe_globals()):
+            return found
+        raise pickle.UnpicklingError(f"it would run {module}.{name}; {FIX}")
+
+
+def is_users_class(found: Any) -> bool:
+    if not isinstance(found, type) or found.__module__.partition(".")[0] == "trueloop":
+        return False
+    file = getattr(sys.modules.get(found.__module__), "__file__", None)
+    return file is not None and not in_a_library(file)
+
+
+class Reader(dcp.FileSystemReader):
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return load(file)
+
+
+class Planner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        pickles = SimpleNamespace(__name__="pickle", Unpickler=DataUnpickler, load=load)
+        self.state_dict[read_item.dest_index.fqn] = torch.load(value, pickle_module=pickles, weights_only=False)
+
+
+def load(file: Any, **_: Any) -> Any:
+    return DataUnpickler(file).load()
