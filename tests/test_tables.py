@@ -168,7 +168,7 @@ def test_a_misspelt_column_gets_the_nearest_name(read):
         (b"PAR1\0\0\0", "damaged Parquet"),
         (b"PK\x03\x04\0\0", "damaged workbook"),
         (b"\xd0\xcf\x11\xe0\0", "save it as plain .xlsx"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(read, content, message):

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import chardet
+
 from trueloop.messages import log, require, warn
 
 PIECE_BYTES = 1 << 22
@@ -20,7 +22,7 @@ WESTERN = "cp1252"
 # The encodings that chardet may name, each with the confidence it needs. Below that, the file is taken for Western:
 # a few accents or pound signs are too little evidence, and they fit every single-byte code page.
 LEAST_CONFIDENCE = {
-    **dict.fromkeys(["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"], 0.0),
+    **dict.fromkeys(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"], 0),
     **dict.fromkeys(["cp932", "euc_jis_2004", "gb18030", "cp949"], 0.025),
     **dict.fromkeys([WESTERN, "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874"], 0.15),
     "big5hkscs": 0.1,
@@ -65,63 +67,29 @@ def is_unicode(encoding: str) -> bool:
 
 
 def guess(file: BinaryIO, source: str, usual: str = "") -> str:
-    """UTF-8 where the file is that, and else what chardet says. A code page is a guess, so it is reported."""
-    sample = sample_past_utf8(file)
-    if not sample:
-        return "utf-8"
-    import chardet  # slow to import, and UTF-8 does not need it
-
-    found = chardet.detect(
-        evidence(sample), include_encodings=LEAST_CONFIDENCE, max_bytes=SAMPLE_BYTES, compat_names=False
-    )
-    encoding = unmarked_utf16(sample) or found["encoding"] or WESTERN
+    """What chardet says. A code page is a guess, so it is reported."""
+    sample = evidence(file)
+    found = chardet.detect(sample, include_encodings=LEAST_CONFIDENCE, max_bytes=SAMPLE_BYTES, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # binary, which decoding refuses with the line
     if is_unicode(encoding):
         return encoding
-    if has_nuls(sample) or is_mostly_utf8(sample):
-        return "utf-8"  # binary or damaged: decoding names the line, where a code page would garble every letter
+    if b"\0" in sample or is_mostly_utf8(sample):
+        return "utf-8"  # damaged: decoding names the line, where a code page would garble every letter
     if found["confidence"] < (PLAINLY_DIFFERENT if usual else LEAST_CONFIDENCE[encoding]):
         encoding = usual or WESTERN
     log.info(f"{source}: not UTF-8, so read as {encoding}; if letters look wrong, set --encoding")
     return encoding
 
 
-def sample_past_utf8(file: BinaryIO) -> bytes:
-    """The bytes around the first one that is not UTF-8 text, however deep in the file; none if all of it is."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    start = 0
-    try:
-        while piece := file.read(PIECE_BYTES):
-            decoder.decode(piece)
-            if b"\0" in piece:  # UTF-16 with no byte-order mark is valid UTF-8 too
-                break
-            start += len(piece)
-        else:
-            decoder.decode(b"", final=True)
-            return b""
-    except UnicodeDecodeError as error:
-        start += error.start
-    file.seek(max(start - SAMPLE_BYTES // 2, 0))
-    return file.read(SAMPLE_BYTES)
-
-
-def evidence(sample: bytes) -> bytes:
-    """The words that are not ASCII. chardet weighs only the start of its input, and in a table that is figures."""
-    if has_nuls(sample):
-        return sample
-    return b" ".join(word for word in re.findall(rb"[0-9@-\xff]+", sample) if not word.isascii())
-
-
-def unmarked_utf16(sample: bytes) -> str:
-    """Every other byte a NUL. chardet takes figures in this form for binary, or for Chinese in the other order."""
-    even = sample[0::2].count(0)
-    odd = sample[1::2].count(0)
-    if max(even, odd) < len(sample) / 4 + 4 * min(even, odd) or sample.startswith(BYTE_ORDER_MARKS):
-        return ""
-    return "utf-16-le" if odd > even else "utf-16-be"
-
-
-def has_nuls(data: bytes) -> bool:
-    return b"\0" in data.rstrip(PADDING.encode())
+def evidence(file: BinaryIO) -> bytes:
+    """The words that are not ASCII, however deep in the file. chardet weighs only the start of its input."""
+    words = b""
+    while len(words) < SAMPLE_BYTES and (lines := file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES)):
+        if not words and b"\0" in lines.rstrip(PADDING.encode()):
+            return lines  # UTF-16 has no such words
+        if not lines.isascii():
+            words += b"".join(word + b" " for word in re.findall(rb"[0-9@-\xff]+", lines) if not word.isascii())
+    return words
 
 
 def is_mostly_utf8(data: bytes) -> bool:
