@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from trueloop import classification
 from trueloop.messages import require
+from trueloop.tables.features import MOST_NUMBERED_CLASSES as MOST_NUMBERED_CLASSES  # a released name
 from trueloop.tables.features import bin_edges, encode_columns, number_width, plan_columns
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.reader import (

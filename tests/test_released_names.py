@@ -60,7 +60,7 @@ def test_every_name_is_there():
 @pytest.mark.parametrize("name", compat.MODULES)
 def test_every_module_is_there(name):
     old, new = importlib.import_module(name), importlib.import_module(compat.MODULES[name])
-    assert old is new or set(dir(new)) - set(dir(old)) <= {"__builtins__", "__cached__", "__file__", "__annotations__"}
+    assert old is new or {name for name in dir(new) if not name.startswith("__")} <= set(dir(old))
 
 
 def test_they_need_no_import_of_train_first():

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from helpers import run, weights, words
+from helpers import configured, run, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +22,7 @@ TENTHS = "--val-fraction 0.1 --test-fraction 0.1"
 
 
 def splits_of(data, *flags):
-    splits, _ = train.load_data(train.read_settings(words("--context 8 --data", data, *flags)).cfg)
+    splits, _ = train.load_data(configured("--context 8 --data", data, *flags).cfg)
     return {name: split.text.tobytes() for name, split in splits.items()}
 
 
@@ -123,7 +123,7 @@ def test_every_byte_but_the_first_is_a_target_once(text, context):
 
 
 def test_the_model_cannot_see_ahead():
-    model = train.GPT(train.read_settings(words(TINY)).cfg)
+    model = train.GPT(configured(TINY).cfg)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
     one, other = model(torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 9, 5]]))
@@ -136,7 +136,7 @@ def test_from_a_file_to_scores_and_a_prediction(tmp_path, capsys):
     result = run(TINY, TENTHS, "--data", tmp_path / "a.txt", "--out", tmp_path)
     assert result["val/count"] == math.ceil(len(TEXT.encode()) / 10) - 1
     assert result["val/perplexity"] == pytest.approx(math.exp(result["val/loss"]))
-    train.GPT(train.read_settings(words(TINY)).cfg).load_state_dict(weights(tmp_path, "best"))
+    train.GPT(configured(TINY).cfg).load_state_dict(weights(tmp_path, "best"))
     assert run("--evaluate --out", tmp_path, "--data", tmp_path / "new.txt")["test/count"] == 14
     (tmp_path / "a.txt").unlink()
     capsys.readouterr()

@@ -155,6 +155,13 @@ def update_ema(run: Any) -> None:
     run.ema.move_toward_model(1 - ((1 + run.ema.updates) / (10 + run.ema.updates)).clamp(max=run.cfg.ema_decay))
 
 
+def without_prefixes(weights: dict, wanted: dict) -> dict:
+    weights = {new("weights.uncompiled")(name): value for name, value in weights.items()}
+    while not weights.keys() <= wanted.keys() and all(name.startswith("module.") for name in weights):
+        weights = {name.removeprefix("module."): value for name, value in weights.items()}
+    return weights
+
+
 def script() -> Any:
     return importlib.import_module("train")
 
@@ -163,12 +170,17 @@ def attach(attribute: str, make: Callable[[Any], Any]) -> Callable[[Any], None]:
     return lambda run: setattr(run, attribute, make(run))
 
 
-CHANGED: dict[str, dict[str, Callable]] = {  # functions of the old modules that needed train.py, or attached to a run
+CHANGED: dict[str, dict[str, Any]] = {  # functions of the old modules that needed train.py, or attached to a run
     "extras.init_from": {
-        "load": lambda model, path: new("extras.init_from.start_from")(model, path, script().load_weights)
+        "load": lambda model, path: new("extras.init_from.start_from")(model, path, script().load_weights),
+        "with_tied": lambda weights, wanted: new("weights.with_tied")(weights, wanted),
+        "shapes": lambda weights: {name: new("weights.shape_in")(weights, name) for name in weights},
+        "without_prefixes": without_prefixes,
     },
     "extras.batchnorm": {
         "reestimate": lambda run, sets: new("extras.batchnorm.reestimate")(run, sets, script().cut_into_passes),
+        "statistics": lambda *given: new("extras.batchnorm.statistics")(*given, script().cut_into_passes),
+        "training_batches": lambda run: new("extras.batchnorm.training_batches")(run, script().cut_into_passes),
     },
     "extras.auto_micro_batch": {"attach": attach("back_off", lambda run: new("extras.auto_micro_batch.BackOff")(run))},
     "extras.cuda_graphs": {"attach": attach("compute", lambda run: new("extras.cuda_graphs.record_passes")(run))},
@@ -176,6 +188,12 @@ CHANGED: dict[str, dict[str, Callable]] = {  # functions of the old modules that
     "extras.profiling": {"attach": attach("timer", lambda run: new("extras.profiling.Tracer")(run))},
     "extras.loader_workers": {"attach": lambda run: setattr(run.cfg, "workers", run.cfg.workers or 1)},
     "extras.schedules": {"attach": lambda run: new("schedules.check")(run)},
+    "strategies.checkpoints": {
+        "state_of": lambda replica, ledger: new("replicas.checkpoints.state_of")(
+            replica, ledger, script().training_state(replica.run)
+        ),
+        "load": lambda replica, folder: new("replicas.checkpoints.load")(replica, folder, script().load_checkpoint),
+    },
     "strategies.replicas": {"attach": attach("strategy", lambda run: new("replicas.rounds.Replicas")(run))},
 }
 

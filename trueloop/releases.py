@@ -18,7 +18,6 @@ class Earlier:
 # By --task; None is the task in train.py.
 FORMAT_1: dict[str | None, Earlier] = {
     None: Earlier(added={"shift_windows": False}),
-    #
     "tabular": Earlier(
         defaults={
             "epochs": 30,
@@ -46,11 +45,6 @@ FORMAT_1: dict[str | None, Earlier] = {
         },
         added={"drift": True, "huber": 0.0},
     ),
-    #
-    "finetune": Earlier(),
-    "classify": Earlier(),
-    "seq2seq": Earlier(),
-    "images": Earlier(),
 }
 
 
