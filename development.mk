@@ -8,7 +8,7 @@ PEER := $(if $(NANOGPT),--nanogpt $(NANOGPT))
 train test test-all test-gpu soak: .venv/trueloop
 
 .PHONY: shipped test-all test-gpu lint soak bench bench-recipe bench-sharding bench-gpu bench-strategies bench-tasks
-.PHONY: bench-finetune
+.PHONY: bench-finetune bench-grad-cache
 
 test-all: .venv/development
 	$(BIN)/pytest -q
@@ -39,6 +39,9 @@ bench-recipe: .venv/base
 
 bench-sharding: .venv/base
 	$(BIN)/python benchmarks/sharding.py
+
+bench-grad-cache: .venv/base
+	$(BIN)/python benchmarks/grad_cache.py
 
 bench-gpu: .venv/base
 	$(BIN)/python benchmarks/gpu.py --data $(TEXT) $(PEER)

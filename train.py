@@ -279,7 +279,8 @@ def train_step(run: Run, passes: Passes) -> None:
     divisor = run.loss_scale.scaled(count) / run.averaged_over  # DDP has taken the mean of the processes' sums
     grad_norm = grad_norm / divisor
 
-    # Clip, by dividing further.
+    # Set the rate, and clip by dividing further. The largest norm is --clip-norm, or follows the rate.
+    run.schedule.set_rate(scheduled_rate(run, run.progress.step))
     if cfg.clip_norm:
         divisor = divisor * (grad_norm / run.schedule.clip_norm).clamp(min=1)
 
@@ -288,7 +289,6 @@ def train_step(run: Run, passes: Passes) -> None:
     run.model_state.restore_unless(applied)
 
     # Step along gradient / divisor, if applied. The optimizer's kernel does both, and the gradients are cleared.
-    run.schedule.set_rate(scheduled_rate(run, run.progress.step))
     run.step_optimizer(divisor, applied)
     run.meter.add(totals, passes, count, grad_norm, applied)  # read at the next log line
     run.progress.step += 1
@@ -331,7 +331,7 @@ def probe(run: Run) -> None:
     """Score fixed rows of the held-out splits, and keep the weights if they are the best so far."""
     run.timer.enter("eval")
     sets = weights.to_score(run, cut_into_passes)  # {"val": the model's, "val_ema": the EMA's}
-    scores: dict = {}
+    scores = results.unscored_previews(run, sets["val"])  # empty, unless no rows are held out
     for name, prefix, chosen in results.probe_jobs(run, sets):  # each set on val, and the model's on test
         with inference(run, chosen):
             new_scores, totals = evaluate(run, name, prefix, run.cfg.probe_rows)

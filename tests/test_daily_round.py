@@ -129,6 +129,33 @@ def test_previews_are_files_too(tmp_path):
     assert (picture.size, picture.getpixel((0, 0))) == ((3, 2), (127, 127, 127))
 
 
+def test_a_run_that_holds_no_rows_out_previews_training_rows_as_a_grid(tmp_path):
+    source = "from toy_task import *\nimport toy_task\n"
+    source += "def load_data(cfg): return {'train': toy_task.load_data(cfg)[0]['train']}, {}\n"
+    bodies = {
+        "grid": "{'all': torch.arange(10).byte().view(10, 1, 1, 1).expand(-1, 3, 2, 3)}",
+        "scored": "{'loss': str(totals['loss'])}",
+        "wrong": "{'all': torch.ones(5)}",
+    }
+
+    def previews(name):
+        (tmp_path / f"{name}.py").write_text(f"{source}def preview(model, batch, totals, *_): return {bodies[name]}")
+        run("--task", tmp_path / f"{name}.py", "--out", tmp_path / name, "--eval-every 4")
+        return sorted((tmp_path / name).glob("previews/*"))
+
+    *_, best = paths = previews("grid")
+    assert [path.stem[12:] for path in paths] == ["0-all", "4-all", "7-all", "7-best-all"]
+    picture = Image.open(best)
+    assert picture.size == (8 * 5, 2 * 4) and [picture.getpixel(at)[0] for at in [(12, 1), (13, 1), (5, 4)]] == [
+        2,
+        0,
+        9,
+    ]
+    assert previews("scored") == []
+    with pytest.raises(ValueError, match=r"shape \[5\]; give text, or images"):
+        previews("wrong")
+
+
 def test_use_picks_the_weights(tmp_path):
     run(*toy(tmp_path, "--ema-decay 0.9 --monitor number --monitor-mode min"))  # which never improves
     files = {"best": ("best", "model"), "final": ("final", "model"), "ema": ("final", "ema")}

@@ -206,12 +206,17 @@ def test_a_recording_is_refused(train, monkeypatch, code, message):
 def test_the_step_does_not_compile_anew_in_each_update(train, monkeypatch, factor):
     graphs = []
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=lambda graph, _: graphs.append(graph) or graph))
+
+    def backend(graph, _):
+        graphs.append(torch.is_grad_enabled())
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=backend))
     torch.compiler.reset()
     code = returning(f"{{'loss': (squared_error(model, batch) * {factor}, n)}}")
     flags = "--steps 12 --batch-size 7 --eval-every 0"
     assert_close(weights(train(code, flags, "--compile")), weights(train(code, flags, out="eager")))
-    assert 1 <= len(graphs) <= 4  # the first step, any step on each side of a branch, and the scoring
+    assert 1 <= sum(graphs) <= 3  # in training: the first step, and any step on each side of a branch
 
 
 # ---- Schedulers ----

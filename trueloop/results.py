@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,36 @@ def probe_jobs(run: Run, sets: dict[str, Any]) -> list[tuple[str, str, Any]]:
 
 
 def previews_if_due(run: Run, prefix: str, totals: Totals) -> dict[str, Any]:
-    due = (run.progress.step // (run.cfg.eval_every or 1) + 1) % run.cfg.preview_every == 0
-    return make_previews(run, "val", totals) if due and prefix == "val" else {}
+    return make_previews(run, "val", totals) if preview_is_due(run) and prefix == "val" else {}
+
+
+def preview_is_due(run: Run) -> bool:
+    return (run.progress.step // (run.cfg.eval_every or 1) + 1) % run.cfg.preview_every == 0
+
+
+class NoTotals(dict):
+    """What `preview` gets when no rows were scored."""
+
+    class Wanted(KeyError):
+        pass
+
+    def __missing__(self, name: str) -> None:
+        raise self.Wanted(name)
+
+
+def unscored_previews(run: Run, chosen: dict | None, at_the_end: bool = False) -> dict[str, Any]:
+    """Of training rows, for a run that holds none out, as a GAN's. A preview that needs the totals is left out."""
+    due = hasattr(run.task, "preview") and (at_the_end or preview_is_due(run))
+    if due and run.splits.keys() == {"train"} and not run.source:
+        with inference(run, chosen), suppress(NoTotals.Wanted):
+            return make_previews(run, "train", NoTotals())
+    return {}
 
 
 def report_probe(run: Run, scores: dict[str, Any]) -> None:
     loss = run.meter.recent_loss()
     training = {} if loss is None else {"train/loss": float(loss)}
-    log.info(f"step {run.progress.step}/{run.total_steps}  {format_scores(training | scores)}")
+    log.info(f"step {run.progress.step}/{run.total_steps}  {format_scores(training | scores)}".rstrip())
     if not math.isfinite(scores.get(run.cfg.monitor, 0)):
         warn(f"{run.cfg.monitor} was not finite in a probe, which best/ passes over; check the data and --lr")
 
@@ -58,7 +81,9 @@ def score_whole_splits(run: Run, evaluate: Evaluate, chosen: dict | None) -> tup
 
 
 def score_best(run: Run, evaluate: Evaluate) -> tuple[dict[str, float], dict[str, Any]]:
-    scores, previews = score_whole_splits(run, evaluate, weights.read(run.out / "best" / "model.safetensors"))
+    best = weights.read(run.out / "best" / "model.safetensors")
+    scores, previews = score_whole_splits(run, evaluate, best)
+    previews |= unscored_previews(run, best, at_the_end=True)
     for name, text in previews.items():
         if isinstance(text, str):
             log.info(f"\n{name}:\n{text}\n")
@@ -112,7 +137,7 @@ def announce_again(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def announce(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
-    log.info(f"{summary['status']} at step {summary['step']}  {format_scores(summary)}")
+    log.info(f"{summary['status']} at step {summary['step']}  {format_scores(summary)}".rstrip())
     if summary["status"] == "stopped":
         log.info(f"the same command{', without --restart,' * run.common.restart} continues it")
     else:

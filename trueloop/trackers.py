@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import tracking
 from torch import Tensor
 
@@ -84,7 +85,7 @@ def lasting_id(run: Run) -> str:
 
 
 def show_previews(run: Run, values: dict[str, Any]) -> None:
-    """The texts, and the CHW images in [0, 1], among the values."""
+    """The texts, and the images in [0, 1], among the values."""
     for name, value in values.items():
         if not isinstance(value, str | Tensor):
             continue
@@ -108,6 +109,11 @@ def show_text(run: Run, name: str, text: str) -> None:
 def show_image(run: Run, name: str, stem: str, image: Tensor) -> None:
     from PIL import Image  # TensorBoard brings it
 
+    require(
+        image.ndim == 2 or (image.ndim in (3, 4) and image.size(-3) in (1, 3, 4)),
+        f"the preview {name!r} has the shape {list(image.shape)}; give text, or images as HW, CHW or NCHW",
+    )
+    image = as_grid(image) if image.ndim == 4 else image.reshape(-1, *image.shape[-2:])
     if image.dtype != torch.uint8:
         image = (image.float().nan_to_num().clamp(0, 1) * 255).byte()
     pixels = image.expand(3, -1, -1) if len(image) == 1 else image
@@ -119,3 +125,10 @@ def show_image(run: Run, name: str, stem: str, image: Tensor) -> None:
             tracker.tracker.add_image(name, pixels, run.progress.step)
         elif tracker.name == "wandb":
             tracker.log_images({name: [picture]}, step=run.progress.step)
+
+
+def as_grid(images: Tensor, most_columns: int = 8) -> Tensor:
+    """A batch as one image, with a gap after each."""
+    columns = min(len(images), most_columns)
+    padded = F.pad(images, (0, 2, 0, 2, 0, 0, 0, -len(images) % columns))
+    return padded.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)

@@ -57,7 +57,7 @@ class LoaderRows:
         if isinstance(self.sampler, DistributedSampler):  # trueloop cuts the batches itself
             require(
                 type(self.sampler).__iter__ is DistributedSampler.__iter__,
-                f"the {name} loader's DistributedSampler has an order of its own; give a sampler of all processes' rows",
+                f"the {name} loader's DistributedSampler has an order of its own; give a sampler of all the rows",
             )
             self.sampler = (RandomSampler if self.sampler.shuffle else SequentialSampler)(range(len(self.dataset)))
         # The split is the rows that the sampler can give, so that a subset's sampler keeps the others out.
