@@ -99,7 +99,7 @@ def test_a_single_file_needs_only_the_libraries(tmp_path, bare_python):
     folder, text = tmp_path / "alone", (tmp_path / "alone/train.py").read_text()
     script = (ROOT / "train.py").read_text().partition('"""\n')[2]
     assert text.count("\n", 0, text.index(script)) < 45 and "def configure(" in text.partition(script)[2]
-    assert "no module named 'trueloop'" in execute([bare_python, "-c", "import trueloop"], cwd=folder).stderr.lower()
+    assert "No module named 'trueloop" in execute([bare_python, "-c", "import trueloop.state"], cwd=folder).stderr
 
     assert re.search(
         r"--keep-steps .*\n +updates to checkpoint", succeed(bare_python, "train.py", "--help", cwd=folder)

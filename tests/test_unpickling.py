@@ -51,6 +51,7 @@ def test_an_index_that_names_code_is_passed_over(tmp_path):
 
 def test_containers_arrays_and_the_tasks_own_classes_resume(tmp_path, capsys):
     kept = "collections.deque([np.ones(2), np.float32(1), {1}, range(3), b'a', 1j, collections.Counter('ab'), Tick(), "
+    kept += "np.random.default_rng(0), torch.Generator(), torch.optim.Adam([torch.ones(1)]), "
     flags = keeping(tmp_path, kept + "collections.defaultdict(list), torch.ones(2).bfloat16(), torch.float16])")
     run(*flags, "--stop-at 3")
     assert not run(*flags)["warnings"] and "resuming" in capsys.readouterr().out

@@ -48,6 +48,7 @@ def start_loop(run: Run) -> None:
         open_history(run)
     run.saver = Saver(run)
     run.stop_requests = StopRequests(run)
+    gather(run)  # none trains until all can take a signal
     run.timer = profiling.Tracer(run) if run.cfg.profile else Timer(run)
     log.info(f"training on {run.processes} x {run.device.type} into {run.out}")
 

@@ -24,7 +24,11 @@ DATA = re.compile(
     r"|torch (Size|device|bool|b?float\w+|complex\d+|u?int\d+)|torch\.serialization _get_layout"
     r"|torch\.storage UntypedStorage|torch\._utils _rebuild_(parameter|sparse_tensor|tensor_v[23])"
     r"|torch\.distributed\.checkpoint\.(metadata (\w*Metadata\w*|StorageMeta|TensorProperties|_MEM_FORMAT_ENCODING)"
-    r"|filesystem _StorageInfo)|trueloop\.checkpoints Sparse"
+    r"|filesystem _StorageInfo)"
+    r"|trueloop\.checkpoints Sparse|(trueloop\.replicas|strategies)\.checkpoints Facts"
+    # What a strategy may keep in its state: optimizers, schedulers and generators.
+    r"|torch\.optim\.\w+ [A-Z]\w+|torch(\._C)? Generator|random Random|numpy\.random\.\w+ ([A-Z]\w+|__\w+_ctor)"
+    r"|numpy\.random\.bit_generator __pyx_unpickle_SeedSequence"
 )
 
 
