@@ -41,7 +41,7 @@ from trueloop.direction import monitored_score
 from trueloop.ema import Average
 from trueloop.errors import command_line
 from trueloop.extras import auto_micro_batch, coupling, cuda_graphs, fsdp, loader_workers, zero
-from trueloop.gradients import all_reduce_totals
+from trueloop.gradients import all_reduce_totals, are_finite
 from trueloop.messages import require
 from trueloop.model import TaskModule, checked_run_batch, forward, inference
 from trueloop.model_state import ModelState
@@ -237,7 +237,7 @@ def scheduled_rate(run: Run, step: int) -> float:
     """The learning rate of the update that follows `step` updates."""
     cfg = run.cfg
     step = schedules.held_through_epoch(run, step)
-    if hasattr(run.task, "learning_rate"):
+    if run.task_has("learning_rate"):
         return run.task.learning_rate(step, run.total_steps, cfg)
     if step < cfg.warmup_steps:
         return cfg.final_lr + (cfg.lr - cfg.final_lr) * step / cfg.warmup_steps
@@ -263,29 +263,29 @@ def train_step(run: Run, passes: Passes) -> None:
 
     # Accumulate the gradient of the summed loss. `forward` is run_batch on the device, under DDP and autocast.
     # A task's batch_loss couples the rows, as CLIP's does, and so needs a first look at all passes.
-    run_pass = coupling.cached_forward(run, passes) if hasattr(run.task, "batch_loss") else forward
+    run_pass = coupling.cached_forward(run, passes) if run.task_has("batch_loss") else forward
     accelerator.gradient_accumulation_steps = len(passes)
     accelerator.step = 0  # its count of passes, which may differ from one update to the next
     totals: Totals = {}
     for batch, size in passes:
         with accelerator.accumulate(run.prepared):  # the processes exchange gradients in the last pass only
             pairs = run_pass(run, batch, size)
-            loss = run.loss_scale.scaled(pairs["loss"][0])  # by 1, except in fp16
-            accelerator.backward(loss * len(passes))  # Accelerate divides by that number, and we want the sum
+            # Accelerate divides by the number of passes, and we want their sum. The loss scale is 1, except in fp16.
+            accelerator.backward(run.loss_scale.scaled(pairs["loss"][0], times=len(passes)))
         totals = add_up(totals, pairs)
 
     # Divide by the whole batch's count, so that no way of cutting the batch matters.
-    loss, count, grad_norm = all_reduce_totals(run, totals)
-    divisor = run.loss_scale.scaled(count) / run.averaged_over  # DDP has taken the mean of the processes' sums
-    grad_norm = grad_norm / divisor
+    loss, count, summed_norm = all_reduce_totals(run, totals)
+    divisor = run.loss_scale.scaled(count, times=1 / run.averaged_over)  # DDP has averaged the processes' sums
+    grad_norm = summed_norm / divisor
 
     # Set the rate, and clip by dividing further. The largest norm is --clip-norm, or follows the rate.
     run.schedule.set_rate(scheduled_rate(run, run.progress.step))
     if cfg.clip_norm:
-        divisor = divisor * (grad_norm / run.schedule.clip_norm).clamp(min=1)
+        divisor = (summed_norm / run.schedule.clip_norm).clamp(min=divisor)
 
     # Skip an update that is not finite or has no targets, and undo what it did to buffers such as BatchNorm's.
-    applied = (loss + grad_norm).isfinite()
+    applied = are_finite(loss, grad_norm)
     run.model_state.restore_unless(applied)
 
     # Step along gradient / divisor, if applied. The optimizer's kernel does both, and the gradients are cleared.
@@ -322,7 +322,7 @@ def evaluate(run: Run, name: str, prefix: str, most_rows: int = 0) -> tuple[dict
     totals = pool(run, score_rows(run, run.splits[name], rows))
     require(totals["loss"][1], f"the {len(rows)} {name} rows that were scored hold no targets; check the data")
     scores = means(totals)
-    if hasattr(run.task, "metrics"):
+    if run.task_has("metrics"):
         scores |= run.task.metrics(totals, run.meta)
     return {f"{prefix}/{key}": float(value) for key, value in scores.items()}, totals
 

@@ -10,8 +10,8 @@ from helpers import ROOT, execute
 FAULTS = {
     "the loss is normalized by rows, not by targets": (
         "train.py",
-        "run.loss_scale.scaled(count) /",
-        "sum(rows for _, rows in passes) /",
+        "run.loss_scale.scaled(count, ",
+        "run.loss_scale.scaled(sum(rows for _, rows in passes), ",
         "test_step.py::test_any_cut_gives_the_gradient_of_the_whole_batch",
     ),
     "the noise does not go on after a resume": (

@@ -1,6 +1,6 @@
 """The names of release 0.1, for files that were written against it. Nothing in trueloop itself uses them.
 
-`train.NAME` and `run.NAME` come here through `__getattr__`, and the old modules' paths through an import hook.
+`train.NAME` comes here through `__getattr__`, `run.NAME` through descriptors, and old modules through an import hook.
 """
 
 import importlib
@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+from trueloop.state import Run
 
 HOMES = {  # the old package, the new one, and the modules that moved between them
     ("tasks", "trueloop"): "batching charts classification encoding optional",
@@ -111,17 +113,26 @@ def released_names(module: str) -> Callable[[str], Any]:
     return find
 
 
-def released_attribute(run: Any, name: str) -> Any:
-    """The `__getattr__` of a Run."""
-    if name in RUN_ATTRIBUTES:
-        return attrgetter(RUN_ATTRIBUTES[name])(run)
-    if name == "buffers":
-        return sorted(run.model_state.buffers)
-    if name == "order":
-        return run.epoch[::2] if run.epoch else (None, None)
-    if name in ("batch_at", "accumulate", "sum_over_rows", "enter_phase"):
-        return getattr(sys.modules[type(run.cfg).__module__], name)
-    raise AttributeError(f"the run has no {name!r}, or not yet")
+class Released:
+    """An attribute that a Run used to have. A `__getattr__` there would slow the reading of all the others."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, run: Any, _: type) -> Any:
+        if run is None:
+            return self
+        if self.name in RUN_ATTRIBUTES:
+            return attrgetter(RUN_ATTRIBUTES[self.name])(run)
+        if self.name == "buffers":
+            return sorted(run.model_state.buffers)
+        if self.name == "order":
+            return run.epoch[::2] if run.epoch else (None, None)
+        return getattr(sys.modules[type(run.cfg).__module__], self.name)
+
+
+for attribute in (*RUN_ATTRIBUTES, "buffers", "order", "batch_at", "accumulate", "sum_over_rows", "enter_phase"):
+    setattr(Run, attribute, Released(attribute))
 
 
 def load_file(script: ModuleType, folder: str, name: str) -> ModuleType:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from trueloop.conflicts import left_to_the_task
 from trueloop.messages import log, require
 from trueloop.permutation import Permutation
-from trueloop.seeding import reseed
+from trueloop.seeding import is_cpu, reseed
 from trueloop.state import Passes, Run
 
 Cut = Callable[[Any, Any, Sequence[int]], Passes]  # train.py's cut_into_passes
@@ -115,7 +115,7 @@ def fetch_rows(run: Run, split: Any, rows: Sequence[int]) -> Any:
 
 
 def to_device(run: Run, batch: Any) -> Any:
-    if run.device.type == "cpu":
+    if is_cpu(run.device):
         return batch
     if run.device.type != "cuda":
         return send_to_device(batch, run.device)

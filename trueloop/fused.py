@@ -1,18 +1,26 @@
 """The built-in optimizers. They divide the gradient and skip an update on the device, so the host need not wait."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
 from trueloop.tensors import full_tensor, is_sharded, local, sharded_like
 
+ONE = torch.ones((), dtype=torch.float32, device="cpu")  # torch would convert a Python number in each update
+USUAL = {(Tensor, torch.float32, torch.strided)}
 MOST_GATHERED = 1 << 23  # numbers that Muon gathers from FSDP's shards at a time, unless one matrix has more
+
+
+class Scaling(NamedTuple):
+    """As the kernels take it: 32-bit scalars on the device."""
+
+    divisor: Tensor
+    taken: Tensor  # 1, or 0 if the update is skipped
+    skipped: Tensor
 
 
 class Fused(torch.optim.Optimizer):
@@ -29,12 +37,13 @@ class Fused(torch.optim.Optimizer):
         if divisor is None:
             divisor = next(local(weight) for group in self.param_groups for weight in group["params"]).real.new_ones(())
         divisor = divisor.float()
-        skip = torch.zeros_like(divisor) if applied is None else applied.logical_not().float()
+        taken = torch.ones_like(divisor) if applied is None else applied.float()
+        scaling = Scaling(divisor, taken, skipped=ONE - taken)
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self.step_group(weights, group, divisor, skip)
+                self.step_group(weights, group, scaling)
 
-    def step_group(self, weights: list, group: dict, divisor: Tensor, skip: Tensor) -> None:
+    def step_group(self, weights: list, group: dict, scaling: Scaling) -> None:
         raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -49,19 +58,28 @@ class Fused(torch.optim.Optimizer):
         return [self.state[weight][name] for weight in weights]
 
 
-@contextmanager
-def as_kernels_need(weights: list, *states: list[Tensor]) -> Iterator[list[list[Tensor]]]:
-    """Lists of the weights, gradients and states. The fused kernels need them real, dense and laid out alike."""
-    rows, copies = [], []
-    for weight, *slots in zip(weights, *states, strict=True):
-        row = [local(weight), local(weight.grad), *map(local, slots)]
+def as_kernels_need(rows: list[list[Tensor]]) -> Iterable[Iterable[tuple[Tensor, ...]]]:
+    """From rows of a weight, its gradient and its state to columns: of one type, real, dense and laid out alike."""
+    usual = {(type(gradient), gradient.dtype, gradient.layout) for _, gradient, *_ in rows} == USUAL
+    if usual and all(map(Tensor.is_contiguous, chain(*rows))):
+        return [zip(*rows, strict=True)]
+    return converted(rows)
+
+
+def converted(rows: list[list[Tensor]]) -> Iterator[Iterable[tuple[Tensor, ...]]]:
+    """Yields the columns of each type, and then writes any copies back."""
+    by_type, copies = defaultdict(list), []
+    for row in rows:
+        if is_sharded(row[0]):
+            row = list(map(local, row))
         if not is_plain(row):
             originals = row
             row = [tensor.to_dense().resolve_conj().contiguous() for tensor in row]
             copies += [(a, b) for a, b in zip(originals, row, strict=True) if a is not b and a is not originals[1]]
             row = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in row]
-        rows.append(row)
-    yield [list(column) for column in zip(*rows, strict=True)]
+        by_type[row[0].dtype].append(row)
+    for alike in by_type.values():
+        yield zip(*alike, strict=True)
     for original, copy in copies:
         original.copy_(copy)
 
@@ -70,57 +88,53 @@ def is_plain(row: list[Tensor]) -> bool:
     first = row[0]
     if first.is_complex() or row[1].is_sparse:
         return False
-    if first.is_contiguous():
-        return all(map(Tensor.is_contiguous, row))
-    return first.is_contiguous(memory_format=torch.channels_last) and len(set(map(Tensor.stride, row))) == 1
+    if all(map(Tensor.is_contiguous, row)):
+        return True
+    strides = {tensor.stride() for tensor in row if tensor.ndim}
+    return first.is_contiguous(memory_format=torch.channels_last) and len(strides) == 1
 
 
 class SGD(Fused, torch.optim.SGD):
-    def step_group(self, weights: list, group: dict, divisor: Tensor, skip: Tensor) -> None:
-        states = [self.slots(weights, "momentum_buffer")] if group["momentum"] else []
-        with as_kernels_need(weights, *states) as (values, gradients, *momenta):
-            sgd(
+    def step_group(self, weights: list, group: dict, scaling: Scaling) -> None:
+        momenta = [self.slots(weights, "momentum_buffer")] if group["momentum"] else []
+        rows = [[weight, weight.grad, *momentum] for weight, *momentum in zip(weights, *momenta, strict=True)]
+        for values, gradients, *buffers in as_kernels_need(rows):
+            torch._fused_sgd_(
                 values,
                 gradients,
-                momenta[0] if momenta else [None] * len(values),  # type: ignore[arg-type]
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
-                weight_decay=group["weight_decay"],
-                momentum=group["momentum"],
+                buffers[0] if buffers else (),
                 lr=group["lr"],
+                momentum=group["momentum"],
+                weight_decay=group["weight_decay"],
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,
+                is_first_step=False,
+                grad_scale=scaling.divisor,
+                found_inf=scaling.skipped,
             )
 
 
 class AdamWMuon(Fused):
     """Muon (Jordan et al., 2024) for the groups marked "muon", and torch's fused AdamW for the rest."""
 
-    def step_group(self, weights: list, group: dict, divisor: Tensor, skip: Tensor) -> None:
+    def step_group(self, weights: list, group: dict, scaling: Scaling) -> None:
         if "muon" not in group:
-            self.adamw(weights, group, divisor, skip)
+            self.adamw(weights, group, scaling)
             return
         for stack in stacks_of_equal_shape(weights):
-            self.muon(stack, group, divisor, skip)
+            self.muon(stack, group, scaling)
 
-    def adamw(self, weights: list, group: dict, divisor: Tensor, skip: Tensor) -> None:
-        moments = self.slots(weights, "exp_avg"), self.slots(weights, "exp_avg_sq")
-        for weight in weights:
-            if "step" not in self.state[weight]:
-                self.state[weight]["step"] = torch.zeros((), device=weight.device)
-        with as_kernels_need(weights, *moments) as (values, gradients, first, second):
-            adamw(
+    def adamw(self, weights: list, group: dict, scaling: Scaling) -> None:
+        for values, gradients, first, second, steps in as_kernels_need(list(map(self.adamw_row, weights))):
+            torch._foreach_add_(steps, [scaling.taken] * len(steps))
+            torch._fused_adamw_(
                 values,
                 gradients,
                 first,
                 second,
-                [],
-                [local(self.state[weight]["step"]) for weight in weights],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
+                (),
+                steps,
                 lr=group["lr"],
                 beta1=group["momentum"],
                 beta2=group["beta2"],
@@ -128,11 +142,21 @@ class AdamWMuon(Fused):
                 eps=1e-8,
                 amsgrad=False,
                 maximize=False,
+                grad_scale=scaling.divisor,
+                found_inf=scaling.skipped,
             )
 
-    def muon(self, weights: list, group: dict, divisor: Tensor, skip: Tensor) -> None:
+    def adamw_row(self, weight: Any) -> list[Tensor]:
+        state = self.state[weight]
+        if "step" not in state:
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+            state["step"] = torch.zeros((), device=weight.device)
+        return [weight, weight.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]]
+
+    def muon(self, weights: list, group: dict, scaling: Scaling) -> None:
         """On weights of one shape, as a stack."""
-        beta, keep = group["momentum"], 1 - skip
+        beta, divisor, keep = group["momentum"], scaling.divisor, scaling.taken
         momenta = [local(momentum) for momentum in self.slots(weights, "momentum")]
         gradient = torch.stack([local(weight.grad).to_dense() for weight in weights])
         gradient = gradient.div_(divisor).nan_to_num_(0, 0, 0)  # so that a skipped update's share of 0 leaves no trace

@@ -9,18 +9,20 @@ from trueloop.processes import gather
 from trueloop.state import Run, Totals
 from trueloop.tensors import local
 
+INFINITY = torch.tensor(torch.inf, device="cpu")
 
-def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Tensor, Tensor]:
+
+def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Tensor | float, Tensor]:
     """The whole batch's loss and count, and the norm of the gradient as it stands. All processes then decide alike."""
     if run.back_off:
         run.back_off.exchange_gradients()
     run.model_state.check_frozen()
     loss, count = totals["loss"]
     norm = gradient_norm(run)
-    if not isinstance(count, Tensor):
-        count = norm.new_full((), count)  # filled, since a copy from the host would wait
     if run.averaged_over == 1:
         return loss.detach(), count, norm
+    if not isinstance(count, Tensor):
+        count = norm.new_full((), count, dtype=torch.float64)  # filled, since a copy from the host would wait
     if run.sharded:
         used = tuple(parameter.grad is None for parameter in run.parameters)
         same = len(set(gather(run, used))) == 1
@@ -30,6 +32,11 @@ def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Tensor, Tensor]
     message = torch.stack([loss.detach().double(), count.double(), square])
     dist.all_reduce(message)
     return message[0], message[1], message[2].sqrt()
+
+
+def are_finite(loss: Tensor, norm: Tensor) -> Tensor:
+    """In two kernels, where isfinite takes four for each."""
+    return torch.hypot(loss, norm) < INFINITY
 
 
 def gradient_norm(run: Run) -> Tensor:

@@ -1,5 +1,6 @@
 """The updates' totals, which stay on the device until a log line, a probe or a checkpoint needs them."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from trueloop.totals import add_up, means
 
 COUNTERS = ("_rows", "_count", "_skipped")
 MOST_SKIPS_IN_A_ROW = 20
+TOO_MANY_SKIPS = f"{MOST_SKIPS_IN_A_ROW} updates in a row were not finite; check the data, or lower --lr"
 MOST_UNREAD = 1000  # updates, so that a rare log line costs no memory
 GROWTH_INTERVAL = 2000  # updates between doublings of fp16's scale
 
@@ -26,10 +28,12 @@ class LossScale:
             first = 2.0 ** (16 - run.cfg.batch_size.bit_length())  # the usual 2**16, but our loss is a sum
             self.value = torch.full((), run.progress.loss_scale if run.progress.step else first, device=run.device)
 
-    def scaled(self, amount: Tensor) -> Tensor:
+    def scaled(self, amount: Any, times: float = 1) -> Any:
+        """A product with 1 is left out, since a small model's update would feel it."""
+        amount = amount if times == 1 else amount * times
         return amount if self.value is None else amount * self.value
 
-    def adapt(self, step: int, applied: Tensor, count: Tensor) -> None:
+    def adapt(self, step: int, applied: Tensor, count: Any) -> None:
         if self.value is not None:
             growth = 2.0 if (step + 1) % GROWTH_INTERVAL == 0 else 1.0
             self.value *= torch.where(applied | (count == 0), growth, 0.5)
@@ -40,60 +44,54 @@ class Meter:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.unread: list[tuple[Totals, Tensor]] = []  # an update's pairs, with None for each number in the tensor
-        self.wide = torch.zeros(
-            (), device=run.device, dtype=torch.float32 if run.device.type == "mps" else torch.float64
-        )
+        self.unread: list[Totals] = []  # each update's pairs
 
-    def add(self, totals: Totals, passes: Passes, count: Tensor, grad_norm: Tensor, applied: Tensor) -> None:
+    def add(self, totals: Totals, passes: Passes, count: Any, grad_norm: Tensor, applied: Tensor) -> None:
         self.run.loss_scale.adapt(self.run.progress.step, applied, count)
-        pairs = {name: pair for name, pair in totals.items() if name[0] != "_" and all(map(is_scalar, pair))}
-        pairs |= {
-            "grad_norm": (grad_norm, applied),
-            "_rows": (sum(rows for _, rows in passes), 0),
-            "_count": (count, 0),
-        }
-        tensors = [value.detach() for pair in pairs.values() for value in pair if isinstance(value, Tensor)]
-        blanks = {name: tuple(None if isinstance(v, Tensor) else v for v in pair) for name, pair in pairs.items()}
-        self.unread.append((blanks, torch.stack([*tensors, self.wide])))
+        pairs = {}
+        for name, (amount, number) in totals.items():
+            if name[0] != "_" and is_scalar(amount) and is_scalar(number):
+                pairs[name] = kept(amount), kept(number)
+        pairs["grad_norm"] = grad_norm, applied
+        pairs["_rows"] = sum(rows for _, rows in passes), 0
+        pairs["_count"] = kept(count), 0
+        self.unread.append(pairs)
         if len(self.unread) == MOST_UNREAD:
             self.read()
 
     def take(self) -> list[Totals]:
         """This process's totals of each update since the last call. It waits for the device."""
-        progress, unread = self.run.progress, self.unread
+        updates = [self.outcome(totals) for totals in on_host(self.unread)]
         self.unread = []
-        numbers = iter(torch.cat([tensor[:-1] for _, tensor in unread]).tolist() if unread else [])
-        updates = []
-        for blanks, _ in unread:
-            totals = {name: tuple(next(numbers) if v is None else v for v in pair) for name, pair in blanks.items()}
-            applied = bool(totals["grad_norm"][1])
-            count = totals["_count"][0]
-            skipped = not applied and count != 0
-            if not applied:
-                totals = {"_rows": totals["_rows"]}
-            updates.append(totals | {"_count": (int(count) if count % 1 == 0 else count, 0), "_skipped": (+skipped, 0)})
-            progress.ema_updates += applied and bool(self.run.ema)
-            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
-            require(
-                progress.skipped_in_a_row < MOST_SKIPS_IN_A_ROW,
-                f"{MOST_SKIPS_IN_A_ROW} updates in a row were not finite; check the data, or lower --lr",
-            )
         if self.run.loss_scale.value is not None:
-            progress.loss_scale = float(self.run.loss_scale.value)
+            self.run.progress.loss_scale = float(self.run.loss_scale.value)
         return updates
+
+    def outcome(self, totals: Totals) -> Totals:
+        """An update that was not applied leaves only its counts."""
+        progress = self.run.progress
+        applied = bool(totals["grad_norm"][1])
+        count = totals["_count"][0]
+        skipped = not applied and count != 0
+        if not applied:
+            totals = {"_rows": totals["_rows"]}
+        totals["_count"] = int(count) if count % 1 == 0 else count, 0
+        totals["_skipped"] = int(skipped), 0
+        progress.ema_updates += applied and bool(self.run.ema)
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        require(progress.skipped_in_a_row < MOST_SKIPS_IN_A_ROW, TOO_MANY_SKIPS)
+        return totals
 
     def read(self) -> None:
         """Bring `Progress` up to date. A strategy does that itself, whenever its processes meet."""
         if self.unread:
-            for first, *others in zip(*gather(self.run, self.take()), strict=True):
-                shared = {name: first[name] for name in ("grad_norm", "_count", "_skipped") if name in first}
-                self.count(add_up(first, *others) | shared)
+            self.count(*map(pooled, *gather(self.run, self.take())))
 
-    def count(self, totals: Totals) -> None:
+    def count(self, *updates: Totals) -> None:
         progress = self.run.progress
-        progress.so_far = add_up(progress.so_far, {name: totals[name] for name in COUNTERS if name in totals})
-        progress.window = add_up(progress.window, {name: totals[name] for name in totals if name not in COUNTERS})
+        totals = add_up(progress.so_far, progress.window, *updates)
+        progress.so_far = {name: pair for name, pair in totals.items() if name in COUNTERS}
+        progress.window = {name: pair for name, pair in totals.items() if name not in COUNTERS}
 
     def log_is_due(self) -> bool:
         run, every = self.run, self.run.cfg.log_every or 1
@@ -114,6 +112,34 @@ class Meter:
     def recent_loss(self) -> float | None:
         self.read()
         return means(self.run.progress.window).get("loss", self.run.progress.logged_loss)
+
+
+def pooled(first: Totals, *others: Totals) -> Totals:
+    """One update's totals over the processes, which each have the whole batch's norm and counts already."""
+    if not others:
+        return first
+    return add_up(first, *others) | {name: first[name] for name in ("grad_norm", "_count", "_skipped") if name in first}
+
+
+def kept(value: Any) -> Any:
+    """A copy, unless it was just computed: a task may return a tensor that it changes later."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().clone() if value.is_leaf else value.detach()
+
+
+def on_host(updates: list[Totals]) -> list[Totals]:
+    """With a number for each tensor, by one transfer for each type."""
+    values = [value for totals in updates for pair in totals.values() for value in pair]
+    by_type = defaultdict(list)
+    for place, value in enumerate(values):
+        if type(value) is not int and isinstance(value, Tensor):  # the first test is the quick one
+            by_type[value.dtype].append(place)
+    for places in by_type.values():
+        for place, number in zip(places, torch.stack([values[place] for place in places]).tolist(), strict=True):
+            values[place] = float(number)
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [dict(zip(totals, pairs, strict=False)) for totals in updates]
 
 
 def is_scalar(value: Any) -> bool:

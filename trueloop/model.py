@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trueloop.data import fetch_rows, to_device
 from trueloop.messages import require
-from trueloop.seeding import reseed
+from trueloop.seeding import is_cpu, reseed
 from trueloop.state import Run, Totals
 from trueloop.tensors import sharded_like
 
@@ -90,7 +90,7 @@ def forward(run: Run, batch: Any, rows: int) -> Totals:
             wanted = max(rows, 1)
             require(len(value) == wanted, f"{PAIRS}, or a value for each row; {name!r} has {len(value)} for {wanted}")
             outputs[name] = value[:rows]
-        elif run.device.type != "cpu":  # a count that the task left on the host
+        elif not is_cpu(run.device):  # a count that the task left on the host
             outputs[name] = tuple(v.item() if is_host_scalar(v) and not v.requires_grad else v for v in value)
     if rows:
         return outputs

@@ -99,6 +99,8 @@ class ModelState:
 
     def remember(self) -> None:
         """Copy all that a pass may change, a dtype's buffers as one vector."""
+        if not self.buffers and not self.with_extra_state:
+            return
         by_type = defaultdict(list)
         self.odd_before = {module: cloned(module.get_extra_state()) for module in self.with_extra_state}
         for slot in dict.fromkeys(self.buffers.values()):
@@ -109,14 +111,14 @@ class ModelState:
                 self.odd_before[slot] = buffer.clone()
         self.before = [(slots, [slot.get().shape for slot in slots], as_vector(slots)) for slots in by_type.values()]
 
-    @torch.no_grad()
     def restore_unless(self, applied: Tensor) -> None:
         """Sparse buffers, extra state and buffers that have changed their shape make the host wait."""
         for slots, shapes, before in self.before:
             sizes = [shape.numel() for shape in shapes]
             if shapes == [slot.get().shape for slot in slots]:
                 pieces = torch.where(applied, as_vector(slots), before).split(sizes)
-                torch._foreach_copy_([slot.get() for slot in slots], list(map(Tensor.view, pieces, shapes)))
+                with torch.no_grad():
+                    torch._foreach_copy_([slot.get() for slot in slots], list(map(Tensor.view, pieces, shapes)))
             elif not applied:
                 for slot, piece, shape in zip(slots, before.split(sizes), shapes, strict=True):
                     setattr(slot.module, slot.name, piece.view(shape).clone())

@@ -133,7 +133,7 @@ class Step:
     def __call__(self, divisor: Tensor, applied: Tensor) -> None:
         optimizer, weights = self.run.optimizer, self.run.model_state.parameters
         if not isinstance(divisor, Tensor):  # the task's count is a plain number, and nothing is clipped
-            divisor = torch.full((), divisor, device=applied.device)
+            divisor = torch.full((), float(divisor), device=applied.device)
         if isinstance(optimizer, Fused):
             if not self.run.strategy or applied:  # a replica that has only skipped has no moments to average
                 optimizer.step(divisor, applied)

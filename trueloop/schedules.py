@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trueloop import direction
@@ -85,7 +86,7 @@ class Schedule:
         self.run = run
         self.function = function  # train.py's scheduled_rate, for strategies that look ahead
         self.rate = 0.0
-        self.clip_norm = run.cfg.clip_norm
+        self.clip_norm = torch.tensor(float(run.cfg.clip_norm))  # a number would be converted in each update
         self.schedulers = tasks_schedulers(run)
         self.first_groups = [group | {"params": None} for group in run.optimizer.param_groups]
         self.stepped = 0
@@ -104,7 +105,7 @@ class Schedule:
             set_momentum(groups, cycle(high, low, high, run.progress.step, run.total_steps))
         if run.common.clip_follows_lr:
             peak = groups[0].get("max_lr", run.cfg.lr * groups[0]["lr_scale"])
-            self.clip_norm = max(run.cfg.clip_norm * self.rate / peak, 1e-12)
+            self.clip_norm.fill_(max(run.cfg.clip_norm * self.rate / peak, 1e-12))
 
     def step_schedulers(self) -> None:
         """Once for each update that is done, skipped or not; or once for each epoch."""

@@ -14,7 +14,7 @@ import importlib.util, pathlib, re, sys, textwrap
 class Bundled:
     file = pathlib.Path(__file__).resolve()
     text = file.read_text(encoding="utf-8")
-    modules = {found[1]: found for found in re.finditer(r'(?m)^if __name__ == "(trueloop.*)":\\n((?: .*\\n|\\n)*)', text)}
+    modules = {part[1]: part for part in re.finditer(r'(?m)^if __name__ == "(trueloop.*)":\\n((?: .*\\n|\\n)*)', text)}
 
     def find_spec(self, name, path=None, target=None):
         return importlib.util.spec_from_loader(name, self, is_package=True) if name in self.modules else None

@@ -121,6 +121,9 @@ class Run(Generic[C]):
     def task(self) -> Any:
         return self.files["task"]
 
+    def task_has(self, name: str) -> bool:
+        return name in vars(self.files["task"])  # hasattr is slow for a name that a module lacks
+
     @property
     def trains(self) -> bool:
         return not self.cfg.evaluate and self.cfg.predict is None
@@ -149,10 +152,3 @@ class Run(Generic[C]):
         for name, value in facts.items():
             if name not in self.own_settings and not (name == "step" and self.cfg.cuda_graphs):
                 setattr(self.cfg, name, value)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            from trueloop import compat
-
-            return compat.released_attribute(self, name)

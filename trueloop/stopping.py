@@ -14,6 +14,7 @@ from trueloop import errors
 from trueloop.messages import log
 from trueloop.state import Run
 
+LOOK_SECONDS = 0.01  # between looks for the STOP file, which on a shared disk are slow
 ECHO_SECONDS = 1  # under a launcher, one Ctrl-C arrives twice
 
 
@@ -26,7 +27,8 @@ class StopRequests:
         self.save = False
         self.signals = Signals(run)
         self.stop_file = str(run.out / "STOP")
-        self.named_stop_file = False
+        self.saw_stop_file = False
+        self.next_look = 0.0
         self.asking: tuple[Any, torch.Tensor] | None = None
         if run.group and not run.strategy:
             self.ask_others()
@@ -53,12 +55,12 @@ class StopRequests:
         return self.signals.caught or late or self.sees_stop_file()
 
     def sees_stop_file(self) -> bool:
-        if self.run.rank > 0 or not os.access(self.stop_file, os.F_OK):
-            return False
-        if not self.named_stop_file:
-            log.info(f"stopping, since there is a file {self.stop_file}; it is removed once the run has saved")
-            self.named_stop_file = True
-        return True
+        if self.run.rank == 0 and not self.saw_stop_file and time.monotonic() >= self.next_look:
+            self.next_look = time.monotonic() + LOOK_SECONDS
+            self.saw_stop_file = os.access(self.stop_file, os.F_OK)
+            if self.saw_stop_file:
+                log.info(f"stopping, since there is a file {self.stop_file}; it is removed once the run has saved")
+        return self.saw_stop_file
 
     def wants_to_save(self) -> bool:
         return 0 < 60 * self.run.cfg.checkpoint_minutes < time.monotonic() - self.run.saver.saved_at

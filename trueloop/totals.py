@@ -22,8 +22,8 @@ def add_up(*parts: Totals) -> Totals:
 
 
 def added(name: str, one: tuple, other: tuple) -> tuple:
-    shapes = {getattr(pair[0], "shape", ()) for pair in (one, other)} - {()}
-    if len(shapes) > 1:
+    shape, other_shape = getattr(one[0], "shape", ()), getattr(other[0], "shape", ())
+    if shape and other_shape and shape != other_shape:
         raise ValueError(f"the sums of {name!r} differ in shape; for a value a row, return the values without a count")
     return one[0] + other[0], one[1] + other[1]
 

@@ -179,7 +179,7 @@ class RecordedStep:
         torch._foreach_copy_([self.gradients[weight] for weight in weights], gradients)
         for rate, group in zip(self.rates, self.run.optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
-        self.divisor.copy_(divisor)
+        self.divisor.fill_(divisor)  # a plain number if the count is one, and nothing is clipped
         self.applied.copy_(applied)
         self.replays[key]()
         for weight in weights:
