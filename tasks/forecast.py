@@ -64,6 +64,7 @@ DEFAULTS = {
     "weight_decay": 0.0,
     "warmup_steps": 0.05,
     "beta2": 0.95,
+    "ema_decay": 0.99,
     "val_fraction": 0.2,
     "test_fraction": 0.2,
     "probe_rows": 8192,
@@ -96,6 +97,11 @@ def expected_columns(cfg: Any) -> list[str]:
 def check_length(what: str, steps: int, needed: int, cfg: Any) -> None:
     problem = f"{what} has {steps:,} steps, but needs {needed:,} with --lookback {cfg.lookback}"
     require(steps >= needed, f"{problem}; give it more rows")
+
+
+def defaults_for(cfg: Any, meta: dict) -> dict[str, Any]:
+    """The weights jitter while the rate is high, and the best of the probes would be a lucky draw among them."""
+    return {"monitor": "val_ema/loss"} if cfg.ema_decay else {}
 
 
 def season_steps(cfg: Any, meta: dict) -> int:

@@ -33,7 +33,10 @@ from trueloop.tables.target import encode_target, is_numbered, plan_target, with
 BIN_WIDTH = 12  # of a number's embedding
 MOST_BINNED_NUMBERS = 100  # past this, the embeddings would cost many times the rest of the model
 MOST_ENSEMBLE_CLASSES = 1000  # likewise for the members' heads
+ROWS_FOR_FINE_BINS = 1000  # with fewer, a bin holds so few rows that it learns their noise
 ROWS_A_COLUMN_FOR_WAVES = 1000  # with fewer, the waves fit noise
+LEAST_UPDATES_AN_EPOCH = 16
+LEAST_BATCH_SIZE = 64
 PREDICT_ROWS = 1024
 
 
@@ -47,12 +50,10 @@ class Options(TableOptions):
     width: int = 128  # units in a hidden layer
     layers: int = 3  # hidden layers; 0 gives a linear model
     members: int | None = None  # of the ensemble; 1 gives a plain MLP (default: 8, or 1 past 1,000 classes)
-    bins: int | None = None  # linear pieces that encode each number; 0 = none (default: 48, or 0 past 100 numbers)
+    bins: int | None = None  # linear pieces for each number (default: 48; 4 under 1,000 rows; 0 past 100 numbers)
     dropout: float = 0.0  # after each hidden layer
     label_smoothing: float = 0.05  # in training only; keeps a small table from giving probabilities of 1
-    frequencies: int | None = (
-        None  # sine waves that encode each number (default: 0, or 8 for a plain MLP with many rows)
-    )
+    frequencies: int | None = None  # sine waves for each number (default: 0, or 8 for a plain MLP with many rows)
 
 
 DEFAULTS = {
@@ -110,10 +111,21 @@ def load_data(cfg: Any) -> tuple[dict[str, Rows], dict]:
     return splits, meta
 
 
+def defaults_for(cfg: Any, meta: dict) -> dict[str, Any]:
+    # The cross-entropy punishes a few sure mistakes so hard that it picks weights that have not learned enough.
+    defaults: dict[str, Any] = {"monitor": "val/brier"} if "labels" in meta else {}
+    batch_size = 2 ** int(math.log2(max(meta["rows"] / LEAST_UPDATES_AN_EPOCH, LEAST_BATCH_SIZE)))
+    if batch_size < cfg.batch_size and "batch_size" not in cfg.given:  # or a small table would get too few updates
+        lr = round(cfg.lr * math.sqrt(batch_size / cfg.batch_size), 5)
+        defaults |= {"batch_size": batch_size, "lr": lr, "epochs": 2 * DEFAULTS["epochs"]}
+    return defaults
+
+
 def plan_bins(numbers: Tensor, cfg: Any) -> dict:
     bins = cfg.bins
     if bins is None:
-        bins = 48 if numbers.size(1) <= MOST_BINNED_NUMBERS else 0
+        by_rows = 48 if len(numbers) >= ROWS_FOR_FINE_BINS else 4
+        bins = by_rows if numbers.size(1) <= MOST_BINNED_NUMBERS else 0
     require(bins >= 0, "--bins must be 0 or more")
     return {"edges": bin_edges(numbers, bins)} if bins else {}
 
@@ -227,7 +239,8 @@ def run_batch(model: TableMLP, batch: tuple[Tensor, ...], cfg: Any) -> dict[str,
         return training_pairs(model, model.each_member(numbers, codes), targets, cfg)
     outputs = model(numbers, codes)
     if model.classifies:
-        return classification.classification_pairs(outputs, targets) | classification.auc_rows(outputs, targets)
+        pairs = classification.classification_pairs(outputs, targets) | classification.brier_pair(outputs, targets)
+        return pairs | classification.auc_rows(outputs, targets)
     return {"loss": ((outputs[:, 0] - targets).square().sum(), len(targets))}
 
 

@@ -112,6 +112,13 @@ def tally(indices: Tensor, amounts: Tensor, size: int) -> Tensor:
     return amounts.new_zeros(size).index_add_(0, indices, amounts)
 
 
+def brier_pair(logits: Tensor, labels: Tensor) -> dict[str, tuple[Tensor, int]]:
+    """The squared distance of the probabilities from the truth. An unseen label has a probability of 0."""
+    probabilities = logits.float().softmax(-1)
+    of_truth = probabilities.gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels >= 0)
+    return {"brier": ((probabilities.square().sum(1) - 2 * of_truth + 1).sum(), len(labels))}
+
+
 def auc_rows(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """Add these to the pairs in evaluation, and `classification_metrics` gives `auc` too."""
     if logits.size(1) > MAX_AUC_CLASSES:

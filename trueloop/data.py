@@ -13,7 +13,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trueloop.conflicts import left_to_the_task
-from trueloop.messages import log, require
+from trueloop.messages import flag, log, require
 from trueloop.permutation import Permutation
 from trueloop.seeding import is_cpu, reseed
 from trueloop.state import Passes, Run
@@ -44,6 +44,8 @@ def load_splits(run: Run, meta: dict | None = None) -> None:
     run.splits = {name: split for name, split in splits.items() if split is not None}
     require({"train"} <= run.splits.keys() <= {"train", "val", "test"}, "load_data's splits are train, val and test")
     run.meta = meta or json.loads(json.dumps(new_meta))
+    if run.format > 1 and run.trains:
+        adopt_defaults_for_data(run)
     if run.format > 1 and any(isinstance(split, DataLoader) for split in run.splits.values()):
         from trueloop.extras import loaders
 
@@ -63,6 +65,17 @@ def load_splits(run: Run, meta: dict | None = None) -> None:
         log.info(f"training on {rows_an_epoch(run):,} of {len(run.splits['train']):,} rows (--train-rows)")
     for name, split in run.splits.items():
         require(len(split), f"the {name} split has no rows; give more data, or change the fractions")
+
+
+def adopt_defaults_for_data(run: Run) -> None:
+    """Not for a task that only imports `defaults_for`, with the rest of a task whose DEFAULTS it may have replaced."""
+    defaults_for: Any = getattr(run.task, "defaults_for", None)
+    if getattr(defaults_for, "__globals__", None) is vars(run.task):
+        given = run.given | ({"steps", "epochs"} if run.given & {"steps", "epochs"} else set())
+        chosen = {name: value for name, value in defaults_for(run.cfg, run.meta).items() if name not in given}
+        run.adopt(**chosen)
+        if chosen:
+            log.info("defaults for this data: " + " ".join(f"{flag(name)} {value}" for name, value in chosen.items()))
 
 
 def is_stream(split: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import bdb
 import dis
+import gc
 import os
 import re
 import sys
@@ -26,6 +27,7 @@ ADVICE = {  # for errors of torch's whose own words do not lead to the fix
 def command_line(main: Callable[[list[str]], Any]) -> None:
     if hasattr(sys.stdout, "reconfigure"):  # a notebook's has none
         sys.stdout.reconfigure(errors="replace")  # a sample may hold any character
+    gc.freeze()  # or each full collection, and the exit, would walk all that the imports made
     try:
         main(sys.argv[1:])
     except (KeyboardInterrupt, bdb.BdbQuit):

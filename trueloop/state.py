@@ -147,6 +147,12 @@ class Run(Generic[C]):
         every, step = self.cfg.eval_every, self.progress.step
         return bool(every and (step % every == 0 or step == self.total_steps))
 
+    def adopt(self, **settings: Any) -> None:
+        """Settings that follow from the data. They are recorded like any other, so a resume must have the same."""
+        vars(self.cfg).update(settings)
+        self.settings |= settings
+        self.shaping |= {name: value for name, value in settings.items() if name in self.shaping}
+
     def tell(self, **facts: Any) -> None:
         """Put facts on `cfg` for the task to read, unless it has settings of those names."""
         for name, value in facts.items():

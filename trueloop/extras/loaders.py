@@ -34,8 +34,7 @@ def take_apart(run: Run) -> None:
         )
     loaders = {name: loader for name, loader in loaders.items() if loader.batch_sampler is not None}  # else a stream
     if "train" in loaders and run.trains and "batch_size" not in run.given:
-        run.cfg.batch_size = batches_of(loaders["train"]).batch_size
-        run.settings["batch_size"] = run.shaping["batch_size"] = run.cfg.batch_size  # a resume must have the same
+        run.adopt(batch_size=batches_of(loaders["train"]).batch_size)
         log.info(f"{run.cfg.batch_size} rows an update, as in the train loader (--batch-size)")
     for name, loader in loaders.items():
         if isinstance(loader.dataset, IterableDataset):
