@@ -311,3 +311,25 @@ def test_following_an_errors_advice_trains(tmp_path, column, flags, advice, foll
     with pytest.raises(ValueError, match=advice):
         run(*command)
     assert run(*command, followed)["status"] == "finished"
+
+
+def test_a_small_table_gets_defaults_of_its_own_which_yield_to_flags(tmp_path):
+    flags = ["--task tabular --target grade --width 8 --stop-at 2 --data", save(shop(), tmp_path / "a.csv")]
+
+    def settings(out, *more):
+        run(*flags, "--out", tmp_path / out, *more)
+        saved = json.loads((tmp_path / out / "config.json").read_text())["shaping"]
+        return [saved[name] for name in ("batch_size", "lr", "epochs", "monitor")]
+
+    assert settings("auto") == settings("auto", "--stop-at 3") == [64, 0.0075, 60, "val/brier"]
+    assert "defaults for this data: --monitor val/brier --batch-size 64" in log(tmp_path / "auto")
+    assert settings("steps", "--steps 9 --monitor val/loss") == [64, 0.0075, None, "val/loss"]
+    assert settings("batch", "--batch-size 100") == [100, 0.015, 30, "val/brier"]
+    (tmp_path / "mine.py").write_text("from tasks.tabular import *\nDEFAULTS = {'epochs': 2}")
+    assert settings("mine", "--task", tmp_path / "mine.py") == [32, 0.001, 2, "val/loss"]
+
+
+def test_the_brier_score():
+    logits = torch.tensor([[0.8, 0.2], [0.5, 0.5], [1.0, 0.0]]).log()
+    total, rows = classification.brier_pair(logits, torch.tensor([0, 1, 1]))["brier"]
+    assert (float(total), rows) == (pytest.approx(0.08 + 0.5 + 2), 3)

@@ -113,9 +113,9 @@ def tally(indices: Tensor, amounts: Tensor, size: int) -> Tensor:
 
 
 def brier_pair(logits: Tensor, labels: Tensor) -> dict[str, tuple[Tensor, int]]:
-    """The squared distance of the probabilities from the truth. An unseen label has a probability of 0."""
+    """The squared distance of the probabilities from the truth."""
     probabilities = logits.float().softmax(-1)
-    of_truth = probabilities.gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels >= 0)
+    of_truth = probabilities.gather(1, labels[:, None])[:, 0]
     return {"brier": ((probabilities.square().sum(1) - 2 * of_truth + 1).sum(), len(labels))}
 
 

@@ -25,7 +25,10 @@ def added(name: str, one: tuple, other: tuple) -> tuple:
     shape, other_shape = getattr(one[0], "shape", ()), getattr(other[0], "shape", ())
     if shape and other_shape and shape != other_shape:
         raise ValueError(f"the sums of {name!r} differ in shape; for a value a row, return the values without a count")
-    return one[0] + other[0], one[1] + other[1]
+    total = one[0] + other[0]
+    if getattr(total, "requires_grad", False):
+        total = total.detach()  # or the sum would keep the graph of every pass alive
+    return total, one[1] + other[1]
 
 
 def means(totals: Totals) -> dict[str, float]:
