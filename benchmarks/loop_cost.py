@@ -21,6 +21,7 @@ from measuring import BENCHMARKS, print_machine, print_table, ratios, spread
 
 import train
 from trueloop.configure import configure
+from trueloop.heap import keep_freed_memory
 from trueloop.optimizers import default_optimizer
 
 MLP_STEPS, PEER_STEPS = 10_000, 3_000
@@ -154,6 +155,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=["mlp", "gpt"], default=["mlp", "gpt"])
     args, threads = parser.parse_args(), torch.get_num_threads()
     print_machine("transformers", "lightning")
+    keep_freed_memory()  # for all contenders, since trueloop would do it for the whole process
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     if "mlp" in args.models:

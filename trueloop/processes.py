@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would keep the process group alive at exit
 from accelerate import Accelerator
 
-from trueloop import rendezvous
+from trueloop import heap, rendezvous
 from trueloop.launcher import threads_asked_for
 from trueloop.seeding import CPU
 from trueloop.state import Run
@@ -87,6 +87,8 @@ def attach_accelerator(run: Run, accelerator: Accelerator) -> None:
 
 def set_up_torch(run: Run, threads: int) -> None:
     torch.set_num_threads(threads)
+    if use_cpu():
+        heap.keep_freed_memory()
     torch.backends.cuda.matmul.allow_tf32 = run.common.tf32
     torch.backends.cudnn.allow_tf32 = run.common.tf32
     if run.cfg.deterministic:
