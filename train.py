@@ -15,6 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import trueloop  # noqa: F401  # before torch, whose logging it sets up
+
+# isort: split
 import numpy as np
 import torch
 import torch.nn.functional as F
