@@ -8,11 +8,13 @@ import argparse
 import contextlib
 import io
 import logging
+import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import mlp_task
 import torch
@@ -25,6 +27,7 @@ from trueloop.heap import keep_freed_memory
 from trueloop.optimizers import default_optimizer
 
 MLP_STEPS, PEER_STEPS = 10_000, 3_000
+TURN = 100
 
 
 def seconds_of(work: Callable[[], Any]) -> float:
@@ -85,6 +88,25 @@ def trueloop(out: str, *flags: str) -> float:
 
 def trueloop_mlp(out: str) -> float:
     return trueloop(out, "--task", str(BENCHMARKS / "mlp_task.py"), "--steps", str(MLP_STEPS), "--threads", "1")
+
+
+def in_short_turns(out: str) -> float:
+    """trueloop's cost over the bare loop's, where each runs 100 updates in turn, so that drift hits both."""
+    model, data = mlp_task.build_model(None, {}), mlp_task.random_rows(64_000)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    step, bare = train.train_step, []
+
+    def loss_of(rows: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(data.inputs[rows]), data.labels[rows])
+
+    def take_turns(run: Any, passes: Any) -> None:
+        if run.progress.step % TURN == TURN // 2:
+            bare.append(bare_loop(model, optimizer, loss_of, 64 * TURN, 64, TURN))
+        step(run, passes)
+
+    with patch.object(train, "train_step", take_turns):
+        both = trueloop_mlp(out)
+    return both / statistics.mean(bare) - 1
 
 
 def ready(batch: Any) -> Any:
@@ -149,6 +171,12 @@ def compare(title: str, contenders: dict[str, Callable[[str], float]], rounds: i
     print_table([title, "µs an update", "Against the bare loop"], rows)
 
 
+def report_short_turns(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        found = [in_short_turns(f"{folder}/{number}") for number in range(rounds)]
+    print(f"In turns of {TURN} updates, trueloop costs {spread(found, 3)} times the bare loop\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -161,6 +189,7 @@ def main() -> None:
     if "mlp" in args.models:
         peers = {"Hugging Face Trainer": hugging_face, "Lightning": lightning}
         compare("MLP, one thread", {"bare loop": bare_mlp, "trueloop": trueloop_mlp, **peers}, args.rounds, 1)
+        report_short_turns(args.rounds)
     if "gpt" in args.models:
         compare("Default GPT, all cores", {"bare loop": bare_gpt, "trueloop": trueloop}, args.rounds, threads)
 
