@@ -49,14 +49,19 @@ def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_si
     return seconds_of(loop) / steps
 
 
-def bare_mlp(_: str) -> float:
+def bare_mlp_loop() -> Callable[[int, int], float]:
+    """A new MLP's bare loop, as a function of the rows to draw from and of the updates."""
     model, data = mlp_task.build_model(None, {}), mlp_task.random_rows(64_000)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def loss_of(rows: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(model(data.inputs[rows]), data.labels[rows])
 
-    return bare_loop(model, optimizer, loss_of, len(data), 64, MLP_STEPS)
+    return lambda rows, steps: bare_loop(model, optimizer, loss_of, rows, 64, steps)
+
+
+def bare_mlp(_: str) -> float:
+    return bare_mlp_loop()(64_000, MLP_STEPS)
 
 
 def bare_gpt(_: str) -> float:
@@ -92,16 +97,12 @@ def trueloop_mlp(out: str) -> float:
 
 def in_short_turns(out: str) -> float:
     """trueloop's cost over the bare loop's, where each runs 100 updates in turn, so that drift hits both."""
-    model, data = mlp_task.build_model(None, {}), mlp_task.random_rows(64_000)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loop = bare_mlp_loop()
     step, bare = train.train_step, []
-
-    def loss_of(rows: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(model(data.inputs[rows]), data.labels[rows])
 
     def take_turns(run: Any, passes: Any) -> None:
         if run.progress.step % TURN == TURN // 2:
-            bare.append(bare_loop(model, optimizer, loss_of, 64 * TURN, 64, TURN))
+            bare.append(loop(64 * TURN, TURN))
         step(run, passes)
 
     with patch.object(train, "train_step", take_turns):
