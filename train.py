@@ -240,7 +240,7 @@ def scheduled_rate(run: Run, step: int) -> float:
     """The learning rate of the update that follows `step` updates."""
     cfg = run.cfg
     step = schedules.held_through_epoch(run, step)
-    if run.task_has("learning_rate"):
+    if hasattr(run.task, "learning_rate"):
         return run.task.learning_rate(step, run.total_steps, cfg)
     if step < cfg.warmup_steps:
         return cfg.final_lr + (cfg.lr - cfg.final_lr) * step / cfg.warmup_steps
@@ -266,7 +266,7 @@ def train_step(run: Run, passes: Passes) -> None:
 
     # Accumulate the gradient of the summed loss. `forward` is run_batch on the device, under DDP and autocast.
     # A task's batch_loss couples the rows, as CLIP's does, and so needs a first look at all passes.
-    run_pass = coupling.cached_forward(run, passes) if run.task_has("batch_loss") else forward
+    run_pass = coupling.cached_forward(run, passes) if hasattr(run.task, "batch_loss") else forward
     accelerator.gradient_accumulation_steps = len(passes)
     accelerator.step = 0  # its count of passes, which may differ from one update to the next
     totals: Totals = {}
@@ -325,7 +325,7 @@ def evaluate(run: Run, name: str, prefix: str, most_rows: int = 0) -> tuple[dict
     totals = pool(run, score_rows(run, run.splits[name], rows))
     require(totals["loss"][1], f"the {len(rows)} {name} rows that were scored hold no targets; check the data")
     scores = means(totals)
-    if run.task_has("metrics"):
+    if hasattr(run.task, "metrics"):
         scores |= run.task.metrics(totals, run.meta)
     return {f"{prefix}/{key}": float(value) for key, value in scores.items()}, totals
 

@@ -121,9 +121,6 @@ class Run(Generic[C]):
     def task(self) -> Any:
         return self.files["task"]
 
-    def task_has(self, name: str) -> bool:
-        return name in vars(self.files["task"])  # hasattr is slow for a name that a module lacks
-
     @property
     def trains(self) -> bool:
         return not self.cfg.evaluate and self.cfg.predict is None
