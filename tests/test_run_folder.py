@@ -60,6 +60,34 @@ def test_which_files_are_the_runs_own(tmp_path):
     assert [run_folder.is_own(tmp_path, tmp_path / name) for name in names] == [True] * 3 + [False] * 2
 
 
+def test_checkpoints_may_be_a_link_to_another_place(tmp_path):
+    out, scratch = tmp_path / "run", tmp_path / "scratch"
+    out.mkdir()
+    scratch.mkdir()
+    (out / "checkpoints").symlink_to(scratch)
+    flags = toy(out, "--steps 6 --checkpoint-every 1 --keep 1")
+    run(*flags, "--stop-at 3")
+    run(*flags)
+    assert [path.name for path in scratch.iterdir()] == ["step-00000006"]
+    run(*flags, "--restart")
+    assert checkpoints(out) == checkpoints(out / "old-1") == [6]
+    assert_identical(out, out / "old-1")
+
+
+def test_a_kill_while_an_old_checkpoint_is_removed_leaves_no_half_of_it(tmp_path, monkeypatch):
+    def die_half_way(folder):
+        next(folder.glob("*.distcp")).unlink()
+        raise RuntimeError("killed")
+
+    flags = toy(tmp_path, "--steps 6 --checkpoint-every 2 --keep 1")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
+        patch.setattr(run_folder.shutil, "rmtree", die_half_way)
+        run(*flags)
+    assert checkpoints(tmp_path) == [4]
+    run(*flags)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
+
+
 def test_all_files_have_the_umasks_mode(tmp_path):
     before = os.umask(0o027)
     run(*toy(tmp_path))

@@ -24,11 +24,15 @@ def digest(*things: Any) -> str:
     return hashed.hexdigest()[:16]
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.draft")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write. It takes the place of `path` only once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = draft_of(path)
     try:
         draft.touch()
         mode = draft.stat().st_mode  # the umask's, which safetensors would narrow to 0600

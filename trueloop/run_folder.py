@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from trueloop.files import read_json
+from trueloop.files import draft_of, read_json
 from trueloop.messages import log, log_to_file, require
 from trueloop.processes import gather
 from trueloop.state import Run
@@ -22,13 +22,18 @@ OWN = re.compile(  # paths within the folder, and all that is below them
     r"|train(-rank\d+)?\.log|checkpoints/step-\d{8}"
 )
 OWN_DRAFT = re.compile(  # see files.replacing
-    rf"\.[0-9a-f]{{16}}\.draft|checkpoints/\.step-\d{{8}}\.draft|(\.({OWN.pattern})|(best|final|previews)/\..+)\.\d+\.draft"
+    r"\.[0-9a-f]{16}\.draft|checkpoints/\.step-\d{8}(\.\d+)?\.draft"
+    rf"|(\.({OWN.pattern})|(best|final|previews)/\..+)\.\d+\.draft"
 )
 
 
 def is_own(out: Path, path: Path) -> bool:
-    """Whether `path` is one of the files of the run in `out`."""
-    out, path = Path(out).resolve(), Path(path).resolve()
+    """Whether `path` is one of the files of the run in `out`. A link may lead to such a file, or be one."""
+    as_written = has_own_name(Path(os.path.abspath(out)), Path(os.path.abspath(path)))
+    return as_written or has_own_name(Path(out).resolve(), Path(path).resolve())
+
+
+def has_own_name(out: Path, path: Path) -> bool:
     inside = [place.relative_to(out).as_posix() for place in (path, *path.parents) if out in place.parents]
     return any(OWN.fullmatch(name) or name in ("STOP", ".lock") for name in inside)
 
@@ -45,6 +50,11 @@ def remove(out: Path, path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_checkpoint(out: Path, checkpoint: Path) -> None:
+    """It becomes a draft first, so that a kill leaves no half of a checkpoint."""
+    remove(out, checkpoint.rename(draft_of(checkpoint)))
 
 
 def checkpoints(out: Path) -> list[Path]:
@@ -130,5 +140,5 @@ def set_aside(out: Path) -> None:
     for path in sorted(entries(out, OWN), key=lambda path: path.name == "config.json"):
         target = aside / path.relative_to(out)
         target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)
+        shutil.move(path, target)  # checkpoints/ may be a link to another disk
     log.info(f"the old run is now in {aside}; to go on with the new one later, leave out --restart")
