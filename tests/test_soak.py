@@ -18,8 +18,9 @@ import train
 from trueloop import checksums
 
 KILLS = int(os.getenv("SOAK_KILLS", "8"))
+EVERY = 3  # updates between checkpoints
 FLAGS = "--noise --batch-norm --optimizer adamw --lr 0.003 --momentum 0.9 --ema-decay 0.9 --schedule cosine"
-FLAGS += f" --steps {25 * KILLS} --log-every 2 --eval-every 5 --checkpoint-every 3 --threads 1"
+FLAGS += f" --steps {25 * KILLS} --log-every 2 --eval-every 5 --checkpoint-every {EVERY} --threads 1"
 
 # The processes that get killed are forked with torch already imported, so that a kill costs a second and not ten.
 FORKS = multiprocessing.get_context("forkserver")
@@ -38,17 +39,26 @@ def logged(out, text):
     return (out / "train.log").read_text().count(text) if (out / "train.log").exists() else 0
 
 
-def kill_at_random(out, chance):
-    """Once the run has found its checkpoint, kill either process and then the other. Returns what that cut short."""
-    port, starts, deadline = free_port(), logged(out, "training on 2 x"), time.monotonic() + 120
+def newest(out):
+    return max(checkpoints(out), default=0)
+
+
+def wait_while_alive(workers, condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert all(worker.is_alive() for worker in workers) and time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def kill_at_random(out, chance, saves):
+    """Kill either process and then the other, a moment after `saves` new checkpoints. Returns what that cut short."""
+    port, starts, goal = free_port(), logged(out, "training on 2 x"), newest(out) + saves * EVERY
     workers = [FORKS.Process(target=work, args=(rank, port, out)) for rank in range(2)]
     try:
         for worker in workers:
             worker.start()
-        while logged(out, "training on 2 x") == starts:
-            assert all(worker.is_alive() for worker in workers) and time.monotonic() < deadline
-            time.sleep(0.01)
-        time.sleep(chance.uniform(0, 0.5))
+        wait_while_alive(workers, lambda: logged(out, "training on 2 x") > starts and newest(out) >= goal)
+        time.sleep(chance.uniform(0, 0.25))
         assert all(worker.is_alive() for worker in workers)
         chance.choice(workers).kill()
         time.sleep(chance.uniform(0, 0.03))
@@ -60,15 +70,14 @@ def kill_at_random(out, chance):
 
 
 def flip_a_byte(out, chance):
-    """In the newest checkpoint, if a whole one is left before it. Returns its step, as a set."""
+    """In the newest checkpoint. Returns its step."""
     folders = sorted(out.glob("checkpoints/step-*"))
-    if len(folders) < 2 or any(map(checksums.damage, folders)):
-        return set()
+    assert len(folders) >= 2 and not any(map(checksums.damage, folders))
     path = chance.choice(sorted(folders[-1].iterdir()))
     data = bytearray(path.read_bytes())
     data[chance.randrange(len(data))] ^= 0xFF
     path.write_bytes(data)
-    return {folders[-1].name.removeprefix("step-")}
+    return folders[-1].name.removeprefix("step-")
 
 
 @pytest.mark.timeout(600 + 30 * KILLS)
@@ -76,11 +85,13 @@ def test_kills_change_nothing(tmp_path):
     out, chance = tmp_path / "killed", random.Random(0)
     interrupted, flipped = Counter(), set()
     for kill in range(KILLS):
-        interrupted[kill_at_random(out, chance)] += 1
-        if kill % 4 == 3:
-            flipped |= flip_a_byte(out, chance)
+        flips = kill % 4 == 3
+        saves = 2 if flips else chance.randrange(3)  # a flip needs a checkpoint to fall back to, on any machine
+        interrupted[kill_at_random(out, chance, saves)] += 1
+        if flips:
+            flipped.add(flip_a_byte(out, chance))
     print(f"{KILLS} kills, during {dict(interrupted)}; {logged(out, 'resuming')} resumes; at {checkpoints(out)}")
-    assert not (out / "summary.json").exists() and flipped
+    assert not (out / "summary.json").exists() and len(flipped) == KILLS // 4 > 0
     launch_many(2, [toy(out, FLAGS), toy(tmp_path / "unbroken", FLAGS)], seconds=300 + 10 * KILLS)
     assert_identical(out, tmp_path / "unbroken")
     # A kill damages nothing, and each flip is noticed.
