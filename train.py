@@ -57,7 +57,7 @@ from trueloop.state import Passes, Progress, Totals
 from trueloop.text.sampling import sample
 from trueloop.text.tokens import TextOptions, load_tokens, vocabulary_size
 from trueloop.text.windows import Windows
-from trueloop.totals import Tally, add_up, means, pool
+from trueloop.totals import Tally, add_up, means, pool, warn_of_summed_rows
 from trueloop.trackers import show_previews
 
 
@@ -324,6 +324,7 @@ def evaluate(run: Run, name: str, prefix: str, most_rows: int = 0) -> tuple[dict
     score_rows = run.back_off.scoring(sum_over_rows) if run.back_off else sum_over_rows
     totals = pool(run, score_rows(run, run.splits[name], rows))
     require(totals["loss"][1], f"the {len(rows)} {name} rows that were scored hold no targets; check the data")
+    warn_of_summed_rows(run, run.splits[name], totals)
     scores = means(totals)
     if hasattr(run.task, "metrics"):
         scores |= run.task.metrics(totals, run.meta)

@@ -46,6 +46,25 @@ def test_a_bare_mean_is_refused(train, value):
         train(returning(f"{{'loss': (squared_error(model, batch), n), 'mean': {value}}}"))
 
 
+@pytest.mark.parametrize("value", ["batch['y']", "batch['number'].tolist()", "[str(row) for row in batch['x']]"])
+@pytest.mark.parametrize("flags", ["--batch-size 5", "--micro-batch-size 2", "--micro-batch-size 1"])
+def test_predictions_in_a_pair_get_a_warning_whose_advice_works(train, value, flags):
+    pairs = "{'loss': (squared_error(model, batch), n)} | ({} if model.training else {'_all': %s})"
+    [line] = summary(train(returning(pairs % f"({value}, n)"), flags, "--probe-rows 10 --stop-at 1"))["warnings"]
+    assert "'_all' has a value for each row" in line and "without a count" in line
+    assert summary(train(returning(pairs % value), flags, "--probe-rows 10", out="advised"))["warnings"] == []
+
+
+def test_a_sum_that_happens_to_be_as_long_as_a_pass_gets_no_warning(train):
+    code = returning("{'loss': (squared_error(model, batch), n), '_columns': (batch['y'].sum(0), n)}")
+    assert summary(train(code, "--batch-size 4 --probe-rows 8"))["warnings"] == []
+
+
+def test_predictions_in_a_pair_are_refused_where_the_passes_differ_in_size(train):
+    with pytest.raises(ValueError, match=r"'_all' differ in shape.*without a count"):
+        train(returning("{'loss': (squared_error(model, batch), n), '_all': (batch['y'], n)}"), "--batch-size 4")
+
+
 # ---- batch_loss ----
 
 

@@ -14,9 +14,18 @@ def build_model(cfg, meta):
     return model
 """
 UNDECLARED = "def run_batch(model, batch, cfg):\n    return {'loss': contrastive(embed(model, batch))}\n"
+PAIRED = """
+def load_data(cfg):
+    return {"train": make_rows(), "val": make_rows(10, 2)}, {}
+
+def run_batch(model, batch, cfg):
+    pairs = {"loss": (squared_error(model, batch), len(batch["x"]))}
+    return pairs if model.training else pairs | {"_all": (batch["y"], len(batch["x"]))}
+"""
 NOISY = "--noise --batch-norm --micro-batch-size 3"
 RUNS = {
     "by_row": (BY_ROW, "--micro-batch-size 2"),
+    "paired": (PAIRED, "--parallel fsdp"),
     "coupled_ddp": (COUPLED, ""),
     "coupled_fsdp": (COUPLED, "--parallel fsdp --micro-batch-size 3"),
     "noisy_ddp": (COUPLED, NOISY),
@@ -50,6 +59,11 @@ def on_one_process(folder, name, *flags):
 
 def test_metrics_sees_each_row_once_and_in_order(folder):
     assert summary(folder / "by_row")["val/seen"] == 11
+
+
+def test_predictions_in_a_pair_get_a_warning(folder):
+    [line] = summary(folder / "paired")["warnings"]
+    assert "'_all' has a value for each row" in line
 
 
 @pytest.mark.parametrize("name", ["coupled_ddp", "coupled_fsdp"])

@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueloop.data import fetch_rows, to_device
 from trueloop.extras import coupling
+from trueloop.messages import warn
 from trueloop.processes import gather
 from trueloop.state import Run, Totals
+
+BY_ROW = "for a value a row, return the values without a count"
 
 
 def add_up(*parts: Totals) -> Totals:
@@ -24,7 +28,7 @@ def add_up(*parts: Totals) -> Totals:
 def added(name: str, one: tuple, other: tuple) -> tuple:
     shape, other_shape = getattr(one[0], "shape", ()), getattr(other[0], "shape", ())
     if shape and other_shape and shape != other_shape:
-        raise ValueError(f"the sums of {name!r} differ in shape; for a value a row, return the values without a count")
+        raise ValueError(f"the sums of {name!r} differ in shape; {BY_ROW}")
     total = one[0] + other[0]
     if getattr(total, "requires_grad", False):
         total = total.detach()  # or the sum would keep the graph of every pass alive
@@ -86,6 +90,23 @@ def pool(run: Run, own: Totals) -> Totals:
         pieces = sorted((piece for tally in everyone for piece in tally.get(name, [])), key=lambda piece: piece[:2])
         totals[name] = join([values for _, _, values in pieces])
     return totals
+
+
+def warn_of_summed_rows(run: Run, split: Any, totals: Totals) -> None:
+    """Predictions in a pair add up unnoticed if all passes have one size. A pass of another size gives them away."""
+    for name, pair in totals.items():
+        if isinstance(pair, tuple) and may_be_rows(run, *pair):
+            rows = 3 if len(pair[0]) == 2 else 2
+            batch = to_device(run, fetch_rows(run, split, [0] * rows))
+            again = run.caller(run.task.run_batch, batch, run.cfg).get(name)
+            if isinstance(again, tuple) and np.shape(again[0])[:1] == (rows,):
+                warn(f"{name!r} has a value for each row, but is a pair, so its passes were added up; {BY_ROW}")
+
+
+def may_be_rows(run: Run, amount: Any, count: Any) -> bool:
+    """Whether `count` rows fill several passes of len(amount)."""
+    size = len(amount) if np.ndim(amount) and np.ndim(count) == 0 else 0
+    return 0 < size <= run.cfg.batch_size and count > size and count % size == 0
 
 
 def join(pieces: list[Any]) -> Any:
