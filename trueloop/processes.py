@@ -87,7 +87,7 @@ def attach_accelerator(run: Run, accelerator: Accelerator) -> None:
 
 def set_up_torch(run: Run, threads: int) -> None:
     torch.set_num_threads(threads)
-    if use_cpu():
+    if use_cpu() and run.cfg.parallel != "fsdp":  # whose gathered weights would leave holes in the heap
         heap.keep_freed_memory()
     torch.backends.cuda.matmul.allow_tf32 = run.common.tf32
     torch.backends.cudnn.allow_tf32 = run.common.tf32
