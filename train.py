@@ -11,6 +11,7 @@ To train something else, replace the section marked "Edit here". `train_step` is
 import csv
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -44,7 +45,7 @@ from trueloop.direction import monitored_score
 from trueloop.ema import Average
 from trueloop.errors import command_line
 from trueloop.extras import auto_micro_batch, coupling, cuda_graphs, fsdp, loader_workers, zero
-from trueloop.gradients import all_reduce_totals, are_finite
+from trueloop.gradients import Undivided, all_reduce_totals, are_finite
 from trueloop.messages import require
 from trueloop.model import TaskModule, checked_run_batch, forward, inference
 from trueloop.model_state import ModelState
@@ -240,7 +241,7 @@ def scheduled_rate(run: Run, step: int) -> float:
     """The learning rate of the update that follows `step` updates."""
     cfg = run.cfg
     step = schedules.held_through_epoch(run, step)
-    if hasattr(run.task, "learning_rate"):
+    if run.has_learning_rate:
         return run.task.learning_rate(step, run.total_steps, cfg)
     if step < cfg.warmup_steps:
         return cfg.final_lr + (cfg.lr - cfg.final_lr) * step / cfg.warmup_steps
@@ -266,15 +267,16 @@ def train_step(run: Run, passes: Passes) -> None:
 
     # Accumulate the gradient of the summed loss. `forward` is run_batch on the device, under DDP and autocast.
     # A task's batch_loss couples the rows, as CLIP's does, and so needs a first look at all passes.
-    run_pass = coupling.cached_forward(run, passes) if hasattr(run.task, "batch_loss") else forward
+    run_pass = coupling.cached_forward(run, passes) if run.has_batch_loss else forward
     accelerator.gradient_accumulation_steps = len(passes)
     accelerator.step = 0  # its count of passes, which may differ from one update to the next
+    accumulate: Any = accelerator.accumulate if len(passes) > 1 else nullcontext  # one pass is quicker without
     totals: Totals = {}
     for batch, size in passes:
-        with accelerator.accumulate(run.prepared):  # the processes exchange gradients in the last pass only
+        with accumulate(run.prepared):  # the processes exchange gradients in the last pass only
             pairs = run_pass(run, batch, size)
-            # Accelerate divides by the number of passes, and we want their sum. The loss scale is 1, except in fp16.
-            accelerator.backward(run.loss_scale.scaled(pairs["loss"][0], times=len(passes)))
+            scaled = run.loss_scale.scaled(pairs["loss"][0])  # by 1, except in fp16
+            accelerator.backward(Undivided(scaled))  # Accelerate would divide by the number of passes
         totals = add_up(totals, pairs)
 
     # Divide by the whole batch's count, so that no way of cutting the batch matters.

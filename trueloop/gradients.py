@@ -12,6 +12,16 @@ from trueloop.tensors import local
 INFINITY = torch.tensor(torch.inf, device="cpu")
 
 
+class Undivided:
+    """A loss that `accelerator.backward` cannot divide by the number of passes. Multiplying it first costs more."""
+
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+
+    def __truediv__(self, passes: int) -> Tensor:
+        return self.loss
+
+
 def all_reduce_totals(run: Run, totals: Totals) -> tuple[Tensor, Tensor | float, Tensor]:
     """The whole batch's loss and count, and the norm of the gradient as it stands. All processes then decide alike."""
     if run.back_off:

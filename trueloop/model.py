@@ -45,7 +45,7 @@ def shape_lazy_modules(run: Run) -> None:
 
 def checked_run_batch(run: Run) -> Callable[[nn.Module, Any], Totals]:
     run_batch, cfg = run.task.run_batch, run.cfg
-    if hasattr(run.task, "batch_loss"):
+    if run.has_batch_loss:
         return lambda model, batch: checked_outputs(run_batch(model, batch, cfg), coupled=True)
     return lambda model, batch: checked_loss(checked_outputs(run_batch(model, batch, cfg)), model)
 

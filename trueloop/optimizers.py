@@ -58,8 +58,7 @@ def default_optimizer(model: nn.Module, cfg: Settings) -> Fused:
 
 
 def tasks_optimizer(run: Run) -> Any:
-    schedule_reads_lr = hasattr(run.task, "learning_rate")
-    names = ["weight_decay", "momentum", "beta2", *([] if schedule_reads_lr else ["lr"])]
+    names = ["weight_decay", "momentum", "beta2", *([] if run.has_learning_rate else ["lr"])]
     with left_to_the_task(run, "build_optimizer", *names):
         built = run.task.build_optimizer(run.model, run.cfg)
     parts = list(built) if isinstance(built, list | tuple) else [built]

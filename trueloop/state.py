@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TextIO
 
@@ -120,6 +121,15 @@ class Run(Generic[C]):
     @property
     def task(self) -> Any:
         return self.files["task"]
+
+    # Each update asks these two, and a module is slow to say that it lacks a name.
+    @cached_property
+    def has_learning_rate(self) -> bool:
+        return hasattr(self.task, "learning_rate")
+
+    @cached_property
+    def has_batch_loss(self) -> bool:
+        return hasattr(self.task, "batch_loss")
 
     @property
     def trains(self) -> bool:

@@ -70,7 +70,7 @@ class Tally:
 
     def add(self, outputs: list[Totals]) -> None:
         """The outputs of this process's passes over one batch."""
-        if hasattr(self.run.task, "batch_loss"):
+        if self.run.has_batch_loss:
             outputs = [*outputs, coupling.scores(self.run, outputs, self.batches)]
         for output in outputs:
             for name, value in output.items():

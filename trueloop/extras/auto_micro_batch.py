@@ -20,7 +20,7 @@ from trueloop.state import Passes, Run, Totals
 class BackOff:
     def __init__(self, run: Run) -> None:
         require(not run.sharded, "--micro-batch-size auto cannot back off inside FSDP's collectives; give a number")
-        coupled = hasattr(run.task, "batch_loss") and run.processes > 1
+        coupled = run.has_batch_loss and run.processes > 1
         require(not coupled, "--micro-batch-size auto cannot back off inside batch_loss's exchange; give a number")
         device = torch.cuda.get_device_name() if run.device.type == "cuda" else run.device.type
         self.run = run

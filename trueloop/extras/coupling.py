@@ -155,7 +155,7 @@ def group_size(run: Run) -> int:
     share = math.ceil(run.cfg.batch_size / run.processes)
     is_cut = run.processes > 1 or run.passes_for(share) > 1 or run.back_off
     no_statistics = any(getattr(module, "running_mean", 0) is None for module in run.model_state.batch_norms)
-    if not is_cut or hasattr(run.task, "batch_loss") or no_statistics:
+    if not is_cut or run.has_batch_loss or no_statistics:
         return 0
     rows_a_pass = math.ceil(share / run.passes_for(share))
     return min(GROUP_ROWS, max(rows_a_pass // 2, 1), min(gather(run, len(run.splits["train"]))) // 4)

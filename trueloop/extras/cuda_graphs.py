@@ -38,7 +38,7 @@ def record_passes(run: Run) -> "Graphs":
     record_work = recorder(run)
     require(not run.sharded, "--cuda-graphs cannot record FSDP's collectives; use --parallel ddp or zero")
     require(run.cfg.mixed_precision != "fp16", "--cuda-graphs cannot scale fp16's loss; use --mixed-precision bf16")
-    require(not hasattr(run.task, "batch_loss"), "--cuda-graphs cannot record a task with batch_loss; drop it")
+    require(not run.has_batch_loss, "--cuda-graphs cannot record a task with batch_loss; drop it")
     return Graphs(run.compute, record_work, run.model_state.batch_norms)
 
 
