@@ -117,11 +117,11 @@ def write_checkpoint(run: Run, folder: Path, state: dict[str, Any]) -> None:
         if run_folder.step_of(folder) in (run.cfg.keep_steps or []):
             (draft / "KEEP").touch()
         if folder.exists():  # a damaged one, which the resume passed over
-            run_folder.remove_checkpoint(run.out, folder)
+            run_folder.remove(run.out, folder)
         draft.rename(folder)
         older = [path for path in run_folder.checkpoints(run.out) if path < folder and not (path / "KEEP").exists()]
         for path in older[run.cfg.keep - 1 :]:
-            run_folder.remove_checkpoint(run.out, path)
+            run_folder.remove(run.out, path)
 
 
 def read_entries(folder: Path, room_for: Callable[[str, Any], Any], wanted: Callable[[str], bool]) -> dict[str, Any]:

@@ -44,17 +44,13 @@ def entries(out: Path, pattern: re.Pattern) -> list[Path]:
 
 
 def remove(out: Path, path: Path) -> None:
-    if not (is_own(out, path) or OWN_DRAFT.fullmatch(path.relative_to(out).as_posix())):
+    is_draft = OWN_DRAFT.fullmatch(path.relative_to(out).as_posix())
+    if not (is_draft or is_own(out, path)):
         raise RuntimeError(f"{path} is not the run's own, and so is not removed")
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        shutil.rmtree(path if is_draft else path.rename(draft_of(path)))  # so that a kill leaves no half of it
     else:
         path.unlink(missing_ok=True)
-
-
-def remove_checkpoint(out: Path, checkpoint: Path) -> None:
-    """It becomes a draft first, so that a kill leaves no half of a checkpoint."""
-    remove(out, checkpoint.rename(draft_of(checkpoint)))
 
 
 def checkpoints(out: Path) -> list[Path]:
