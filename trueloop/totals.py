@@ -1,5 +1,6 @@
 """Adding up what run_batch returns, over passes and processes: (sum, count) pairs, and values for each row."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -94,13 +95,14 @@ def pool(run: Run, own: Totals) -> Totals:
 
 def warn_of_summed_rows(run: Run, split: Any, totals: Totals) -> None:
     """Predictions in a pair add up unnoticed if all passes have one size. A pass of another size gives them away."""
-    for name, pair in totals.items():
-        if isinstance(pair, tuple) and may_be_rows(run, *pair):
-            rows = 3 if len(pair[0]) == 2 else 2
-            batch = to_device(run, fetch_rows(run, split, [0] * rows))
-            again = run.caller(run.task.run_batch, batch, run.cfg).get(name)
-            if isinstance(again, tuple) and np.shape(again[0])[:1] == (rows,):
-                warn(f"{name!r} has a value for each row, but is a pair, so its passes were added up; {BY_ROW}")
+    sizes = {name: len(pair[0]) for name, pair in totals.items() if isinstance(pair, tuple) and may_be_rows(run, *pair)}
+    if not sizes:
+        return
+    rows = next(size for size in itertools.count(2) if size not in sizes.values())
+    batch = to_device(run, fetch_rows(run, split, [0] * rows))
+    for name, pair in run.caller(run.task.run_batch, batch, run.cfg).items():
+        if name in sizes and isinstance(pair, tuple) and np.shape(pair[0])[:1] == (rows,):
+            warn(f"{name!r} has a value for each row, but is a pair, so its passes were added up; {BY_ROW}")
 
 
 def may_be_rows(run: Run, amount: Any, count: Any) -> bool:
