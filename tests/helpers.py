@@ -76,7 +76,7 @@ def launch(processes, *flags, **options):
 
 
 def launch_many(processes, runs, script="many_runs.py", **options):
-    """Several runs in one real launch. Each is a list of flags with an --out, and must succeed."""
+    """Several runs in one real launch. Each is a list of flags, and must succeed."""
     runs = [words("--threads 1", *flags) for flags in runs]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(runs, file)
@@ -84,7 +84,7 @@ def launch_many(processes, runs, script="many_runs.py", **options):
         result = execute([*launcher(processes), ROOT / "tests" / script, file.name], **options)
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-5000:]
     for argv in runs:
-        if "--evaluate" not in argv and "--predict" not in argv:
+        if "--out" in argv and "--evaluate" not in argv and "--predict" not in argv:
             assert summary(argv[argv.index("--out") + 1])["processes"] == processes
     return result
 

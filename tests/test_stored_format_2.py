@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_close, execute, launcher, run, summary, weights
+from helpers import assert_close, launch_many, run, summary, weights
 from safetensors.torch import load_file
 
 TESTS = Path(__file__).parent
@@ -21,10 +21,7 @@ def project(tmp_path_factory):
     shutil.copytree(TESTS / "format-1-layouts", folder / "layouts")
     shutil.copytree(TESTS / "format-1-tasks", folder / "inputs")
     shutil.copytree(folder / "stopped", folder / "runs")
-    on_two = [f"{each['flags']} --threads 1".split() for each in RUNS.values() if each["processes"] == 2]
-    (folder / "commands.json").write_text(json.dumps(on_two))
-    result = execute([*launcher(2), ROOT / "tests/many_runs.py", "commands.json"], cwd=folder)
-    assert result.returncode == 0, result.stderr[-3000:]
+    launch_many(2, [[each["flags"]] for each in RUNS.values() if each["processes"] == 2], cwd=folder)
     return folder
 
 

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_close, execute, history, launcher, run, summary, weights
+from helpers import assert_close, history, launch_many, run, summary, weights
 from safetensors.torch import load_file
 
 STORED = Path(__file__).with_name("format-1-layouts")
@@ -20,10 +20,7 @@ RUNS = json.loads((STORED / "runs.json").read_text())
 def folder(tmp_path_factory):
     folder = Path(shutil.copytree(STORED, tmp_path_factory.mktemp("stored") / "copy"))
     (folder / "stopped").rename(folder / "runs")
-    on_two = [f"{each['flags']} --threads 1".split() for each in RUNS.values() if each["processes"] == 2]
-    (folder / "commands.json").write_text(json.dumps(on_two))
-    result = execute([*launcher(2), ROOT / "tests/many_runs.py", "commands.json"], cwd=folder)
-    assert result.returncode == 0, result.stderr[-3000:]
+    launch_many(2, [[each["flags"]] for each in RUNS.values() if each["processes"] == 2], cwd=folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         run(RUNS["gpt"]["flags"])
