@@ -38,6 +38,10 @@ SAMPLES = [
     ("temp °C,µg\n1,2\n", "cp1252"),
     ("東京,1\n大阪,2\n", "cp932"),
     ("مرحبا بالعالم، كيف حالك اليوم\n", "cp1256"),
+    # Tables with one sign or accent, which chardet alone takes for Thai.
+    ("id,area_m²,kind\n" + FIGURES, "cp1252"),
+    ("id,price £,kind\n" + FIGURES, "cp1252"),
+    (FIGURES + "1,2,ÎLE\n", "cp1252"),
 ]
 
 
