@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,17 @@ def stamp(path: Path) -> tuple[int, ...]:
     """It changes whenever the file does. Unlike the time of modification, that of change cannot be set back."""
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def kept_checksum(path: Path) -> str:
+    """A process reads the file again only once its stamp has changed."""
+    found = stamp(path)
+    return checksum_by_stamp(path, found) if time.time_ns() - found[-1] > CLOCK_TICK_NS else checksum(path)
+
+
+@lru_cache(maxsize=1024)
+def checksum_by_stamp(path: Path, _: tuple[int, ...]) -> str:
+    return checksum(path)
 
 
 def checksums(paths: Sequence[Path]) -> list[str]:

@@ -24,9 +24,8 @@ def empty(shape: Any, dtype: torch.dtype) -> Tensor:
         try:
             os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)  # or a full disk would be a bus error later
         except OSError as error:
-            raise OSError(
-                f"FSDP keeps whole weights in {tempfile.gettempdir()}; set TMPDIR to a disk with room: {error}"
-            ) from error
+            advice = "set TMPDIR to a disk with room"
+            raise OSError(f"FSDP keeps whole weights in {tempfile.gettempdir()}; {advice}: {error}") from error
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(shape)
 
 
@@ -50,9 +49,8 @@ def release(values: Iterable[Any]) -> None:
     """Leave the pages of those that are mapped to their files."""
     for tensor in filter(is_mapped, values):
         storage = tensor.untyped_storage()
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED
-        )
+        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
 def is_movable(value: Any) -> bool:
@@ -64,12 +62,8 @@ class InFiles(TorchFunctionMode):
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = function(*args, **kwargs or {})
         given = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, Tensor)]
-        if (
-            is_movable(result)
-            and not result.requires_grad
-            and not any(map(result.is_set_to, given))
-            and result._base is None
-        ):
+        is_new = is_movable(result) and result._base is None and not any(map(result.is_set_to, given))
+        if is_new and not result.requires_grad:
             result = empty(result.shape, result.dtype) if function is torch.empty else copy_of(result)
         if function.__name__ != "__get__":
             release(given)

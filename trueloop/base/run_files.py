@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trueloop.base import small_files
 from trueloop.base.files import draft_of, read_json
 from trueloop.messages import require
+from trueloop.rules import FORMAT
 
-FORMAT = 3
 OWN = re.compile(  # paths within the folder, and all that is below them
     r"config\.json|history\.csv|summary\.json|model\.txt|best|final|previews|profile|tensorboard|(wandb|mlflow)-id"
-    r"|train(-rank\d+)?\.log|checkpoints/step-\d{8}|source/(.+-[0-9a-f]{8}\.py\.txt|(first-)?meta\.json)"
+    r"|train(-rank\d+)?\.log|checkpoints/step-\d{8}|source/(.+-[0-9a-f]{8}\.py\.txt|(config|(first-)?meta)(-copy)?\.json)"
 )
 MOVING = ".old.moving"  # where --restart gathers the old run's files
 OWN_DRAFT = re.compile(  # see files.replacing
@@ -49,6 +50,22 @@ def remove(out: Path, path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_all(out: Path) -> None:
+    """And the folder, unless the user has files there."""
+    for path in [*entries(out, OWN), out / ".lock"]:
+        remove(out, path)
+    for folder in (out / "checkpoints", out / "source", out):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def look_again(path: Path) -> None:
+    """NFS remembers for a minute that a name was missing, unless its folder is opened again. See nfs(5)."""
+    for folder in reversed(path.resolve().parents):
+        with suppress(OSError):  # it may be missing, or not ours to list
+            os.scandir(folder).close()
+
+
 def checkpoints(out: Path) -> list[Path]:
     """The newest first."""
     return sorted(out.glob("checkpoints/step-" + "[0-9]" * 8), reverse=True)
@@ -62,12 +79,18 @@ def holds_work(out: Path) -> bool:
     return bool(checkpoints(out)) or (out / "best").exists() or (out / "final").exists()
 
 
+def is_config(saved: Any) -> bool:
+    """A run's config.json, and not another program's."""
+    return isinstance(saved, dict) and {"format_version", "shaping"} <= saved.keys()
+
+
 def read_config(out: Path) -> dict[str, Any]:
-    path = out / "config.json"
-    saved = read_json(path) if path.is_file() else None
-    if not isinstance(saved, dict) or not {"format_version", "shaping"} <= saved.keys():
-        raise ValueError(f"{out} is not a run folder; check --out")
-    require(saved["format_version"] in (1, 2, FORMAT), f"{out} has an unknown format; use the train.py that wrote it")
+    saved = small_files.read(out, "config.json")
+    if saved is None and (out / "config.json").is_file():
+        read_json(out / "config.json")  # which names the damage
+    require(is_config(saved), f"{out} is not a run folder; check --out")
+    is_known = saved["format_version"] in range(1, FORMAT + 1)
+    require(is_known, f"{out} has an unknown format; use the train.py that wrote it")
     return saved
 
 
@@ -82,8 +105,11 @@ def read_history(out: Path) -> dict[str, dict[int, float]]:
     """By name and step."""
     history: dict[str, dict[int, float]] = {}
     path = out / "history.csv"
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True) if path.exists() else []
     whole = [line for line in lines[1:] if line.endswith("\n")]  # the run may be writing the last one
-    for step, name, value in csv.reader(whole):
-        history.setdefault(name, {})[int(step)] = float(value)
+    for line in whole:
+        with suppress(ValueError, csv.Error):  # a damaged row
+            [(step, name, value)] = csv.reader([line])
+            point = {int(step): float(value)}
+            history.setdefault(name, {}).update(point)
     return history

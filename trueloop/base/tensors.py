@@ -67,15 +67,22 @@ def fill_from(vector: Tensor, tensors: list[Tensor]) -> None:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    return local(tensor).detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    flat = local(tensor).detach().resolve_conj().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone number may have any stride
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Unlike torch.equal, true of NaN too, and across devices."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    ours = bytes_of(one)
+    return torch.equal(ours, bytes_of(other).to(ours.device))
 
 
 def sums_of_bits(tensors: Iterable[Tensor]) -> list[int]:
     """A number for each, by which a change is noticed without a copy to the host."""
-    words = (
-        raw.view(torch.int32) if len(raw) % 4 == raw.storage_offset() % 4 == 0 else raw
-        for raw in map(bytes_of, tensors)
-    )
+    raws = map(bytes_of, tensors)
+    words = (raw.view(torch.int32) if len(raw) % 4 == raw.storage_offset() % 4 == 0 else raw for raw in raws)
     return to_host([each.sum(dtype=torch.int32) for each in words])
 
 

@@ -4,6 +4,7 @@ A checkpoint may hold data, objects of the classes in the user's own files, and 
 """
 
 import io
+import pathlib
 import pickle
 import re
 import sys
@@ -18,7 +19,7 @@ from trueloop.processes import here
 FIX = "if you trust that, give it to torch.serialization.add_safe_globals in the task, with --allow-edits"
 DATA = re.compile(
     r"(builtins|__builtin__) (bool|bytearray|bytes|complex|dict|float|(frozen)?set|int|list|long|x?range|slice|tuple)"
-    r"|_codecs encode|collections (Counter|OrderedDict|defaultdict|deque)|pathlib(\._local)? (Pure)?(Posix|Windows)Path"
+    r"|_codecs encode|collections (Counter|OrderedDict|defaultdict|deque)"
     r"|numpy (dtype|ndarray)|numpy\._?core\.multiarray (_reconstruct|scalar)|types SimpleNamespace"
     r"|torch (Size|device|bool|b?float\w+|complex\d+|u?int\d+)|torch\.serialization _get_layout"
     r"|torch\.storage UntypedStorage|torch\._utils _rebuild_(parameter|sparse_tensor|tensor_v[23])"
@@ -28,8 +29,7 @@ DATA = re.compile(
     r"|torch\.optim\.\w+ [A-Z]\w+|torch(\._C)? Generator|random Random|numpy\.random\.\w+ ([A-Z]\w+|__\w+_ctor)"
     r"|numpy\.random\.bit_generator __pyx_unpickle_SeedSequence"
 )
-
-
+PATHS = re.compile(r"pathlib(\.\w+)? (Pure)?(Posix|Windows)?Path")
 OF_FORMATS_1_AND_2 = re.compile(r"trueloop\.checkpoints Sparse|(trueloop\.replicas|strategies)\.checkpoints Facts")
 
 
@@ -43,6 +43,8 @@ class DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if OF_FORMATS_1_AND_2.fullmatch(f"{module} {name}"):
             return Stored
+        if PATHS.fullmatch(f"{module} {name}"):  # its module differs by Python's version, and its class by system
+            return getattr(pathlib, name) if name.startswith("Pure") else pathlib.Path
         if DATA.fullmatch(f"{module} {name}"):
             return super().find_class(module, name)
         found = getattr(sys.modules.get(module), name, None)  # an import would run code
