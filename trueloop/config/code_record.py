@@ -5,6 +5,7 @@
 
 import ast
 import json
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -14,13 +15,12 @@ from types import ModuleType
 from typing import Any
 
 from trueloop.base.errors import in_a_library, is_installed
-from trueloop.base.files import checksum, digest, read_json
+from trueloop.base.files import checksum, digest, kept_checksum, read_json
 from trueloop.config.plugins import PACKAGE, TEMPLATE
 
 SHIPPED = PACKAGE / "shipped.json"
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 Record = dict[str, dict[str, Any]]  # by the module's role or name: its file's name, its hash, whether it is shipped
-
-
 ROLES = ("script", "task", "strategy")
 PARTS = {"model": {"build_model"}, "scores": {"build_model", "load_data", "collate", "run_batch", "batch_loss"}}
 
@@ -34,46 +34,38 @@ def of(script: ModuleType, files: dict[str, Any]) -> tuple[Record, dict[str, Pat
     known = {hashed for hashes in shipped.values() for hashed in hashes}
     roots = {"script": script} | {role: files[role] for role in ("task", "strategy") if role in files}
     paths = {role: path for role, module in roots.items() if (path := source_of(module))}
-    homes = [path.parent for path in paths.values()]
+    places = [str(path.parent) for path in paths.values()]
+    places += [os.path.realpath(place) for place in sys.path if not is_library(place)]
     record: Record = {}
-    for name, path in with_imports([*paths.items(), *edited_in_package(known)], homes):
+    for name, path in with_imports([*paths.items(), *edited_in_package(known)], places):
         paths[name] = path
         hashed = hash_of(tree_of(path))
-        if hashed not in known or not name.startswith("trueloop/"):
-            record[name] = {
-                "file": name if name.startswith("trueloop/") else path.name,
-                "hash": hashed,
-                "shipped": hashed in known,
-            }
+        in_package = name.startswith("trueloop/")
+        if hashed not in known or not in_package:
+            record[name] = {"file": name if in_package else path.name, "hash": hashed, "shipped": hashed in known}
+    users = {name: paths[name] for name, entry in record.items() if not entry["shipped"]}
     if task := paths.get("task"):
-        used = {
-            name
-            for name, path in with_imports([("task", task)], homes)
-            for name in record
-            if paths[name] == path != task
-        }
-        others = sorted(
-            record[name]["hash"] for name in record if not record[name]["shipped"] and (name in used or "/" in name)
-        )
+        imported = {path for _, path in with_imports([("task", task)], places)} - {task}
+        others = sorted(record[name]["hash"] for name, path in users.items() if path in imported or "/" in name)
         parts = {part: digest(others, reached_from(frozenset(names), tree_of(task))) for part, names in PARTS.items()}
         record["task" if "task" in record else "script"]["parts"] = parts
-    return record, {name: paths[name] for name, entry in record.items() if not entry["shipped"]}
+    return record, users
 
 
-def with_imports(waiting: list[tuple[str, Path]], homes: list[Path]) -> Iterator[tuple[str, Path]]:
+def with_imports(waiting: list[tuple[str, Path]], places: list[str]) -> Iterator[tuple[str, Path]]:
     seen = set()
     for name, path in waiting:
         if path not in seen:
             seen.add(path)
             yield name, path
-            waiting += users_imports(tree_of(path), path, homes)
+            waiting += users_imports(tree_of(path), path, places)
 
 
 def edited_in_package(known: set[str]) -> list[tuple[str, Path]]:
     """Of a project's own copy. Only files whose bytes have changed are parsed."""
     if is_installed(PACKAGE) or not known:
         return []
-    return [(name, path) for name, path in package_files().items() if checksum(path)[:16] not in known]
+    return [(name, path) for name, path in package_files().items() if kept_checksum(path)[:16] not in known]
 
 
 def package_files() -> dict[str, Path]:
@@ -100,13 +92,11 @@ def defined_by(statement: ast.stmt) -> set[str]:
         return {statement.name} if is_plain else set()
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names} - {"*"}
-    targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
-    is_assignment = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-    return (
-        {each.id for each in targets}
-        if is_assignment and all(isinstance(each, ast.Name) for each in targets)
-        else set()
-    )
+    if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        return set()
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    names = [each.id for each in targets if isinstance(each, ast.Name)]
+    return set(names) if len(names) == len(targets) else set()
 
 
 def part(record: Record, name: str) -> str | None:
@@ -149,21 +139,21 @@ def essence(node: Any) -> Iterator[Any]:
         yield node
 
 
-def users_imports(tree: ast.AST, path: Path, homes: list[Path]) -> Iterator[tuple[str, Path]]:
+def users_imports(tree: ast.AST, path: Path, places: list[str]) -> Iterator[tuple[str, Path]]:
     """Found as files, since one that a function imports may not be loaded yet."""
-    places = [*homes, *(Path(place).resolve() for place in sys.path if not is_library(place))]
     for node in imports_in(tree):
         if isinstance(node, ast.Import):
             names, bases = [alias.name for alias in node.names], places
         else:
             names = [node.module or "", *(f"{node.module or ''}.{alias.name}" for alias in node.names)]
-            bases = [path.parents[node.level - 1]] if node.level else places
+            bases = [str(path.parents[node.level - 1])] if node.level else places
         for name in names:
             parts = name.strip(".").split(".")
             if parts[0] not in ("", "trueloop", *sys.stdlib_module_names) or bases is not places:
-                candidates = (base.joinpath(*parts[:-1], end) for base in bases for end in endings(parts[-1]))
-                if found := next((file for file in candidates if file.is_file()), None):
-                    yield f"{name}.py" if name in ROLES else name, found.resolve()
+                endings = f"{parts[-1] or '__init__'}.py", f"{parts[-1] or '.'}/__init__.py"
+                candidates = (os.path.join(base, *parts[:-1], end) for base in bases for end in endings)
+                if found := next(filter(os.path.isfile, candidates), None):
+                    yield f"{name}.py" if name in ROLES else name, Path(found).resolve()
 
 
 @lru_cache(maxsize=64)
@@ -171,12 +161,8 @@ def imports_in(tree: ast.AST) -> list[ast.Import | ast.ImportFrom]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
-def endings(name: str) -> tuple[str, str]:
-    return f"{name or '__init__'}.py", f"{name or '.'}/__init__.py"
-
-
 def is_library(folder: str) -> bool:
-    return folder == sysconfig.get_path("stdlib") or in_a_library(str(Path(folder).resolve() / "module.py"))
+    return folder == STANDARD_LIBRARY or in_a_library(os.path.join(os.path.realpath(folder), "module.py"))
 
 
 def edited(before: Record | None, now: Record) -> str:
@@ -184,10 +170,9 @@ def edited(before: Record | None, now: Record) -> str:
     if not before:
         return ""
     hashes = [{entry["hash"] for entry in side.values()} for side in (before, now)]
+    files_before = {entry["file"] for entry in before.values()}
     # A file that is newly imported shows in the one that imports it.
-    new = [
-        entry for key, entry in now.items() if "/" in key or entry["file"] in {each["file"] for each in before.values()}
-    ]
+    new = [entry for key, entry in now.items() if "/" in key or entry["file"] in files_before]
     new += [now[role] for role in ROLES if role in now and before.get(role, {}).get("shipped")]
     changed = [entry for entry in [*before.values(), *new] if not all(entry["hash"] in side for side in hashes)]
     return ", ".join(sorted({entry["file"] for entry in changed if not entry["shipped"]}))

@@ -1,9 +1,5 @@
 """No setting is ignored: one that cannot have an effect is refused."""
 
-import inspect
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 from trueloop.config.direction import is_monitored
@@ -44,6 +40,9 @@ def check_conflicts(task: Any, cfg: Settings, given: dict) -> None:
         "cycle_momentum": (cfg.schedule == "onecycle" and not own_schedules, "--schedule onecycle"),
         "clip_follows_lr": (cfg.clip_norm, "a --clip-norm above 0"),
         "restart": (trains(cfg) and not is_elastic(), "a run that trains, and no machines that come and go"),
+        "branch": (not cfg.invocation.common.replay, "no --replay beside it"),
+        "check": (trains(cfg) and not cfg.invocation.common.replay, "a run that trains"),
+        "replay": (trains(cfg) and not cfg.invocation.common.restart, "no --evaluate, --predict or --restart"),
         "use": (not trains(cfg) or cfg.use == "best", "--evaluate or --predict"),
     }
     needs |= {name: need for name, need in yielding.items() if name not in cfg.invocation.own}
@@ -63,38 +62,3 @@ def check_length(cfg: Settings, total_steps: int, held_out: Any) -> None:
     if cfg.warmup_steps > total_steps or ("warmup_steps" in given and cfg.warmup_steps == total_steps):
         too_long = f"--warmup-steps {cfg.warmup_steps} fills all {total_steps} updates"
         refuse_if_new(cfg, f"{too_long}, so the rate never reaches --lr; lower it")
-
-
-@contextmanager
-def unread_meanwhile(cfg: Settings, names: set[str]) -> Iterator[set[str]]:
-    """Yields these names of settings, and takes out each that is read."""
-    unread, plain = set(names), type(cfg)
-
-    def noting(cfg: Any, name: str) -> Any:
-        unread.difference_update(names if name == "__dict__" else [name])  # vars(cfg) may read any
-        return plain.__getattribute__(cfg, name)
-
-    cfg.__class__ = type(plain.__name__, (plain,), {"__getattribute__": noting}) if names else plain
-    try:
-        yield unread
-    finally:
-        cfg.__class__ = plain
-
-
-@contextmanager
-def left_to_the_task(task: Any, cfg: Settings, function: str, *names: str) -> Iterator[None]:
-    """Refuse each of these settings that the user gave, if the task's `function` does not read it meanwhile."""
-    with unread_meanwhile(cfg, cfg.invocation.given & set(names)) as unread:
-        yield
-    for name in sorted(unread):
-        if not read_elsewhere(task, name):
-            unread_by = f"the task's {function} does not read cfg.{name}"
-            refuse_if_new(cfg, f"{flag(name)} has no effect, since {unread_by}; read it there, or drop the flag")
-
-
-def read_elsewhere(task: Any, name: str) -> bool:
-    for function in ("build_model", "run_batch", "batch_loss", "build_scheduler"):
-        with suppress(AttributeError, OSError, TypeError):
-            if re.search(rf"\.{name}\b", inspect.getsource(getattr(task, function))):
-                return True
-    return False

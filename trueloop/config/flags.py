@@ -1,14 +1,11 @@
-"""Flags and YAML files as words, words as typed values, and --help."""
+"""Flags and YAML files as words, and words as typed values."""
 
-import inspect
 import re
-import sys
-import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
 
@@ -20,7 +17,6 @@ Words = dict[str, list[list[str]]]  # a setting's words, for each time that it i
 MOST_YAML_BYTES = 100_000
 NULL = "null (YAML's)"  # as a word, which no one would type
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-FIELD = re.compile(r"(?:^ +# (.*)\n)?^ +(\w+): .*?(?:  # (.*))?$", re.MULTILINE)  # its comment is behind it, or above
 COMMA = re.compile(r"(?<!\\),(?!\s)")  # one that is escaped, or followed by a space, is part of a name
 
 
@@ -39,10 +35,8 @@ def read_flags(argv: list[str]) -> Words:
 
 def read_yaml(path: Path) -> Words:
     """The same from a file, as text, since YAML's own typing reads 1e-4 as a string and `no` as false."""
-    require(
-        path.stat().st_size <= MOST_YAML_BYTES,
-        f"{path} is too large for settings; the limit is {MOST_YAML_BYTES:,} bytes",
-    )
+    if path.stat().st_size > MOST_YAML_BYTES:
+        raise ValueError(f"{path} is too large for settings; the limit is {MOST_YAML_BYTES:,} bytes")
     lines = f"{path} must hold lines of `setting: value`"
     try:
         tree = yaml.compose(read_text(path))
@@ -125,23 +119,10 @@ def check_limits(name: str, value: Any, kind: Any) -> None:
             require(limit.holds(number), f"{flag(name)} must be {limit.wording}, not {number}")
 
 
-def comments(cls: type) -> dict[str, str]:
-    try:
-        source = inspect.getsource(cls)
-    except (OSError, TypeError):  # a class that was typed into a notebook
-        return {}
-    return {name: behind or above for above, name, behind in FIELD.findall(source)}
-
-
-def exit_with_help(intro: str, groups: dict[str, list[str]], owners: dict, kinds: dict, defaults: dict) -> NoReturn:
-    """`groups` gives the names under each heading, and `owners` the class that declares each."""
-    texts = {cls: comments(cls) for cls in set(owners.values())}
-    print(intro.strip())
-    for heading, names in groups.items():
-        print(f"\n{heading}" if names else "", end="\n" * bool(names))
-        for name in names:
-            default = "" if defaults[name] in (None, "") else f"  (default: {defaults[name]})"
-            print(f"{flag(name)} {'|'.join(choices(kinds[name]))}{default}")
-            if text := texts[owners[name]].get(name):
-                print(textwrap.indent(textwrap.fill(text, 100), "        "))
-    sys.exit()
+def as_words(settings: dict[str, Any]) -> list[str]:
+    """The flags that give these settings."""
+    words = []
+    for name, value in settings.items():
+        first, *rest = value if value and isinstance(value, list | tuple) else [NULL if value is None else value]
+        words += [f"{flag(name)}={first}", *map(str, rest)]
+    return words

@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import yaml
 
+from trueloop.base.accelerate_patches import SWITCHES
 from trueloop.config.flags import Words
 from trueloop.messages import require
 from trueloop.processes import gather
@@ -19,7 +19,8 @@ UNSUPPORTED = (
     r"|ignored_modules|(strategy|after_forward)=(no_shard|3)|parallelism_config_[tcs]p_size[ =](?!1\b)"
     r"|(?<=\s__)(\w*(deepspeed|megatron_lm|fp8)\w*|zero(_stage|3)\w*|offload_\w+|gradient_clipping)"
 )
-SWITCHES = {"fsdp": "ACCELERATE_USE_FSDP", "parallelism_config": "ACCELERATE_USE_PARALLELISM_CONFIG"}
+WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")  # by torchrun, or by MPI
+PREFIXES = ("ACCEL", "FSDP", "PARALLELISM")  # of the variables that the launcher sets
 LAUNCHERS = {"launch", "accelerate.commands.launch", "accelerate-launch"}
 
 
@@ -35,9 +36,7 @@ def launcher_options() -> list[str] | None:
 def read_launcher() -> Words:
     """The launcher's settings as flags of ours."""
     options = launcher_options()
-    variables = [
-        f"{name}={value}" for name, value in os.environ.items() if name.startswith(("ACCEL", "FSDP", "PARALLELISM"))
-    ]
+    variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(PREFIXES)]
     asked = " ".join(variables + (options or [])).lower().replace("-", "_")
     if unsupported := re.search(UNSUPPORTED, asked):
         raise ValueError(f"the launcher's {unsupported[0].strip(' =')} is not supported; drop it")
@@ -49,11 +48,9 @@ def read_launcher() -> Words:
     for group, switch in SWITCHES.items():
         if (found := re.search(rf"\s__({group}_\w+)", asked)) and switch not in os.environ:
             raise ValueError(f"the launcher's --{found[1]} has no effect without its --use_{group}; add that")
-    if options is not None and "WORLD_SIZE" not in os.environ:
-        require(
-            processes_asked_for(options) == 1 or started_by_mpi(),
-            "the launcher ignored --num_processes, and started one; give it --config_file accelerate_config.yaml",
-        )
+    if options is not None and os.environ.keys().isdisjoint(WORLD_SIZES):
+        ignored = "the launcher ignored --num_processes, and started one"
+        require(processes_asked_for(options) == 1, f"{ignored}; give it --config_file accelerate_config.yaml")
     flags: Words = {}
     if precision := re.findall(r"accelerate_mixed_precision=(?!no)(\w+)", asked):
         flags["mixed_precision"] = [precision]
@@ -62,23 +59,12 @@ def read_launcher() -> Words:
     return flags
 
 
-@contextmanager
-def hidden_switches() -> Iterator[None]:
-    """From Accelerate, since forward/fsdp.py builds its plugin, on a CPU too."""
-    hidden = {switch: os.environ.pop(switch) for switch in SWITCHES.values() if switch in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
-
-
 def hybrid_replicas(processes: int) -> int:
     """How many copies of the sharded model the launcher was asked for."""
     replicas, shards = (int(os.getenv(f"PARALLELISM_CONFIG_DP_{kind}_SIZE", "1")) for kind in ("REPLICATE", "SHARD"))
     if replicas * shards > 1:
-        require(
-            replicas * shards == processes, f"the launcher's dp sizes, {replicas} x {shards}, must make {processes}"
-        )
+        sizes = f"the launcher's dp sizes, {replicas} x {shards}"
+        require(replicas * shards == processes, f"{sizes}, must make {processes}")
         require(shards > 1, "the launcher's dp_shard_size of 1 shards nothing; drop its FSDP options to get DDP")
         return replicas
     strategies = " ".join(os.getenv(f"FSDP_{name}", "") for name in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD"))
@@ -110,10 +96,6 @@ def processes_asked_for(options: list[str]) -> int:
     path = Path(os.path.expanduser(option(options, "config_file") or f"{home}/accelerate/default_config.yaml"))
     launch_file = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
     return launch_file.get("num_processes", 1) if launch_file.get("distributed_type") == "MULTI_CPU" else 1
-
-
-def started_by_mpi() -> bool:
-    return any(name in os.environ for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"))
 
 
 def threads_asked_for() -> int | None:

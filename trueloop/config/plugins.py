@@ -14,6 +14,7 @@ from trueloop.settings import ShardOptions, WandbOptions
 PACKAGE = Path(__file__).resolve().parents[1]
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 lent: set[str] = set()  # the folders that are on sys.path only for a task or a strategy that lies there
+loaded: set[Path] = set()  # the tasks and strategies that this program has run
 
 
 def load_requested_files(script: ModuleType, task: str | None, given: dict, training: bool) -> dict[str, Any]:
@@ -38,8 +39,9 @@ def forget_earlier_neighbours() -> None:
         place = lent.pop()
         sys.path[:] = [each for each in sys.path if each != place]
         for name, module in list(sys.modules.items()):
-            file, stem = str(getattr(module, "__dict__", {}).get("__file__")), os.path.join(place, *name.split("."))
-            if file in (f"{stem}.py", os.path.join(stem, "__init__.py")):
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            stem = os.path.join(place, *name.split(".")) if file.startswith(place) else None
+            if stem and file in (f"{stem}.py", os.path.join(stem, "__init__.py")):
                 del sys.modules[name]
 
 
@@ -47,9 +49,13 @@ def defaults_of(files: dict[str, Any]) -> dict:
     return {name: value for file in files.values() for name, value in getattr(file, "DEFAULTS", {}).items()}
 
 
+def home_of(script: ModuleType) -> Path:
+    return Path(getattr(script, "__file__", "train.py")).resolve().parent
+
+
 def load_file(script: ModuleType, folder: str, name: str) -> ModuleType:
     """Import a task or a strategy by its path, or by its name: beside the script, or else among trueloop's own."""
-    home = Path(getattr(script, "__file__", "train.py")).resolve().parent
+    home = home_of(script)
     by_path = name.endswith(".py")
     if by_path:
         places = [Path(name).expanduser().resolve()]
@@ -57,6 +63,7 @@ def load_file(script: ModuleType, folder: str, name: str) -> ModuleType:
         places = [root / folder / f"{name.replace('-', '_')}.py" for root in (home, TEMPLATE)]
     path = next((place for place in places if place.is_file()), places[0])
     require(path.is_file(), f"there is no {path}; check the name, or copy {folder}/{path.name} from trueloop")
+    loaded.add(path)
     if getattr(sys.modules.get("train"), "__name__", "__main__") == "__main__":
         sys.modules["train"] = script  # so that `import train` finds this very script
     for place in (home, path.parent, TEMPLATE) if by_path else (home, TEMPLATE):  # for the file's own imports

@@ -4,6 +4,7 @@ import difflib
 import inspect
 import os
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -11,20 +12,27 @@ from typing import Any, TypeVar, get_type_hints
 
 from trueloop.base import run_files, secrets
 from trueloop.base.files import digest
-from trueloop.config import code_record, flags, releases
+from trueloop.config import code_record, flags, inheritance, trust
 from trueloop.config.conflicts import check_conflicts
-from trueloop.config.invocation import Invocation, tell, trains
+from trueloop.config.help import Help
+from trueloop.config.invocation import Invocation, scale_to_batch_size, tell, trains
 from trueloop.config.launcher import read_launcher
-from trueloop.config.plugins import defaults_of, load_requested_files
+from trueloop.config.plugins import defaults_of, home_of, load_requested_files
+from trueloop.config.privacy import Privacy
 from trueloop.messages import flag, log, require
 from trueloop.processes import CPU
+from trueloop.rules import FORMAT
+from trueloop.rules.defaults import earlier_settings, earlier_strategy_options
+from trueloop.rules.folder import FolderRules
 from trueloop.settings import GROUPS, YIELDS, RarerRecipe, Settings
 
 C = TypeVar("C", bound=Settings)
-COMMON = ["task", "data", "out", "steps", "epochs", "batch_size", "lr", "mixed_precision"]
-COMMON += ["gradient_accumulation_steps", "config", "evaluate", "predict"]
 PATHS = ("task", "data", "init_from", "strategy", "out", "config")
+# These decide which files are loaded, and so are needed before those files' own flags are known.
+EARLY = ("task", "strategy", "shards", "trackers", "out", "evaluate", "predict")
 OURS = get_type_hints(Settings, include_extras=True)
+FREE = OURS.keys() - inspect.get_annotations(RarerRecipe).keys()  # those of ours that do not shape the result
+WATCHING = {"eval_every", "probe_rows"}  # which do, where probes end the run or cut its rate
 
 
 @dataclass
@@ -54,50 +62,80 @@ class Declared:
         return declared
 
 
-def resolve(argv: list[str], config: type[C], launched: bool = True) -> tuple[Any, C]:
-    """Defaults < the task's DEFAULTS < the saved run, under --evaluate and --predict < YAML < flags."""
+def resolve(
+    argv: list[str], config: type[C], launched: bool = True, probe: Callable | None = None, inherits: bool | Path = True
+) -> tuple[Any, C]:
+    """Defaults < the task's DEFAULTS < the saved run that the command uses or branches < YAML < flags.
+
+    `inherits` may name that run, or forbid to look for one.
+    """
     script = sys.modules[config.__module__]
     words = read_words(argv, read_launcher() if launched else {})
-    early = {name: flags.convert(name, words[name], OURS[name]) for name in words if name in OURS and chooses(name)}
+    early = {name: flags.convert(name, words[name], OURS[name]) for name in words if name in EARLY}
     training = not (early.get("evaluate") or "predict" in early)
-    saved = run_files.read_config(Path(early["out"]))["shaping"] if "out" in early and not training else {}
-    if saved.get("task") and "task" not in early:
-        require_outside(Path(saved["task"]), Path(early["out"]))
-    files = load_requested_files(script, (saved | early).get("task"), early, training)
+    parent = inherits if isinstance(inherits, Path) else inheritance.parent_of(words) if inherits and training else None
+    used = parent or (Path(early["out"]) if "out" in early and not training else None)
+    stored = run_files.read_config(used) if used else {"shaping": {}}
+    chosen = {name: stored["settings"].get(name) for name in ("strategy", "shards", "trackers")} if parent else {}
+    chosen["task"] = stored["shaping"].get("task")
+    for role in ("task", "strategy"):
+        if used and chosen.get(role) and role not in early:
+            trust.require_trusted(chosen[role], used, home_of(script), role)
+    files = load_requested_files(script, (chosen | early).get("task"), chosen | early, training)
     declared = Declared.by(config, files)
+    if parent and inherits is True and declared.own & {"branch", "replay"} & words.keys():  # the user's own flags
+        return resolve(argv, config, launched, probe, inherits=False)
+    privacy, free = Privacy(declared.kinds), free_settings(files, declared)
     if "help" in words and "help" not in declared.kinds:
-        show_help(script, config, declared, declared.defaults | defaults_of(files))
-    for name in (defaults_of(files) | words).keys() - declared.kinds.keys():
-        [closest] = difflib.get_close_matches(name, declared.kinds, n=1, cutoff=0)
-        raise ValueError(f"unknown setting {flag(name)}; is it {flag(closest)}?")
+        shown = privacy.written(declared.defaults | defaults_of(files))
+        may_change = free | set(filter(privacy.is_declared, shown))
+        intro = files["task"] if files["task"].__doc__ else script
+        Help(config, declared.owners, declared.kinds, shown, may_change).show(intro, words["help"][-1])
+    if unknown := (defaults_of(files) | words).keys() - declared.kinds.keys():
+        [closest] = difflib.get_close_matches(min(unknown), declared.kinds, n=1, cutoff=0)
+        raise ValueError(f"unknown setting {flag(min(unknown))}; is it {flag(closest)}?")
     given = {name: flags.convert(name, words[name], declared.kinds[name]) for name in words}
+    saved = saved_settings(stored, free, declared.own)
+    formats: Iterable[int] = range(1, FORMAT + 1)
+    if parent:
+        saved = inheritance.inherited(stored, declared.kinds, declared.own, given)
+        formats = [stored.get("began_in_format", 1)]
 
     code, sources = code_record.of(script, files)
-    for run_format in range(1, run_files.FORMAT + 1):  # a run that began in an earlier one keeps the defaults of then
-        earlier = releases.earlier_settings(script, files, declared.owners, run_format)
+    for run_format in formats:  # a run that began in an earlier one keeps the defaults of then
+        earlier = earlier_settings(script, files, declared.owners, run_format)
         defaults = (earlier.defaults or getattr(files["task"], "DEFAULTS", {})) | earlier.added
         defaults |= defaults_of({role: file for role, file in files.items() if role != "task"})
-        options = declared.defaults | releases.earlier_strategy_options(declared.owners, sources.values(), run_format)
+        options = declared.defaults | earlier_strategy_options(declared.owners, sources.values(), run_format)
         settings = options | overlay(overlay(defaults, saved), given)
-        cfg = new_cfg(config, files, declared, settings, set(given), run_format)
-        cfg.invocation.code = code
-        cfg.invocation.sources = sources
-        cfg.out = str(Path(cfg.out or default_folder(cfg, shaping_settings(settings, files, declared), earlier.added)))
-        if run_files.began_in(Path(cfg.out)) == run_format and not cfg.invocation.common.restart:
+        common, shaping = common_settings(settings, declared), shaping_settings(settings, free)
+        name = folder_name(shaping, earlier.added, privacy, FolderRules.of_format(run_format))
+        if parent and common.branch:
+            name = f"{Path(common.branch).name}-{name.rpartition('-')[2]}"
+        out = Path(asked_folder(config, settings) or default_folder(name, code, common, run_format))
+        if run_files.began_in(out) == run_format and not common.restart:
             break
+
+    trust.require_own_consent(saved, options | defaults, given)
+    privacy.note(settings, given)
+    strategy = files["strategy"].__name__ if "strategy" in files else None
+    written, shaping = privacy.written(settings), privacy.identifying(shaping)
+    names = set(given) | (inheritance.given_then(stored, saved, options | defaults) if parent else set())
+    record = Invocation(common, written, shaping, names, declared.own, run_format, strategy, code, sources, probe)
+    cfg = new_cfg(config, settings | privacy.recalled(saved, options | defaults, given), record, out)
     for name, value in settings.items():
         flags.check_limits(name, value, declared.kinds.get(name))
     task = as_task(files["task"])
     check_conflicts(task, cfg, given)
+    scale_to_batch_size(cfg)
     return task, cfg
 
 
-def require_outside(task: Path, out: Path) -> None:
-    """A folder from elsewhere must not name code that came with it. One's own names a task there by its full path."""
-    inside = task.suffix == ".py" and out.resolve() in task.resolve().parents and out.resolve() != Path.cwd()
-    require(not inside or task == task.resolve(), f"{task} lies in the run folder; if you trust it, give --task {task}")
-    is_name = task.suffix == ".py" or not (task.is_absolute() or ".." in task.parts)  # of a file in tasks/
-    require(is_name, f"the run's task {task} leads out of tasks/; if you trust it, give --task {task}")
+def saved_settings(stored: dict[str, Any], free: set[str], own: set[str]) -> dict[str, Any]:
+    """Those that shaped a run. Its folder has no say in others of ours, such as --allow-edits."""
+    shaping = {name: value for name, value in stored["shaping"].items() if name not in FREE - WATCHING - own}
+    left_out = {name: value for name, value in stored.get("settings", {}).items() if name not in free}
+    return {name: value for name, value in left_out.items() if secrets.is_hidden(name, value)} | shaping
 
 
 def as_task(module: ModuleType) -> SimpleNamespace:
@@ -106,11 +144,6 @@ def as_task(module: ModuleType) -> SimpleNamespace:
     if getattr(names.get("defaults_for"), "__globals__", None) is not vars(module):
         names.pop("defaults_for", None)
     return SimpleNamespace(**names)
-
-
-def chooses(name: str) -> bool:
-    """Whether a setting decides which files are loaded, and so is needed before their own flags are known."""
-    return name in ("task", "strategy", "shards", "trackers", "out", "evaluate", "predict")
 
 
 def read_words(argv: list[str], launchers: flags.Words) -> flags.Words:
@@ -136,68 +169,72 @@ def overlay(below: dict, above: dict) -> dict:
     return below | above
 
 
-def new_cfg(config: type[C], files: dict, declared: Declared, settings: dict, given: set, run_format: int) -> C:
-    cfg = config(**{field.name: settings[field.name] for field in fields(config)})
-    vars(cfg).update({name: value for name, value in settings.items() if name not in vars(cfg)})
+def common_settings(settings: dict, declared: Declared) -> Settings:
     common = Settings(**{name: settings[name] for name in OURS.keys() - declared.own})
     common.restart &= not is_repeated()
-    secrets.note(settings)
-    settings = secrets.masked_settings(settings)
-    public = {name: value for name, value in settings.items() if not secrets.is_secret(name, value)}
-    shaping = shaping_settings(public, files, declared)
-    strategy = files["strategy"].__name__ if "strategy" in files else None
-    vars(cfg)["invocation"] = Invocation(common, settings, shaping, given, declared.own, run_format, strategy)
-    tell(cfg, rank=0, processes=1, device=CPU, given=given, run_format=run_format)
+    return common
+
+
+def as_config(config: type[C], settings: dict) -> C:
+    return config(**{field.name: settings[field.name] for field in fields(config)})
+
+
+def new_cfg(config: type[C], settings: dict, record: Invocation, out: Path) -> C:
+    cfg = as_config(config, settings)
+    vars(cfg).update({name: value for name, value in settings.items() if name not in vars(cfg)})
+    vars(cfg).update(invocation=record, out=str(out))
+    tell(cfg, rank=0, processes=1, device=CPU, given=record.given, run_format=record.format)
     tell(cfg, meta=None, new_data=False, warm_start=False)
     return cfg
 
 
-def shaping_settings(settings: dict, files: dict[str, Any], declared: Declared) -> dict:
+def free_settings(files: dict[str, Any], declared: Declared) -> set[str]:
+    """Those that may change in mid-run."""
+    free = (FREE - declared.own).union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
+    return free | {name for name, owner in declared.owners.items() if name in vars(owner).get("MAY_CHANGE", ())}
+
+
+def shaping_settings(settings: dict, free: set[str]) -> dict:
     """Those that shape the result, and so name the run and must stay as they are."""
-    free = OURS.keys() - inspect.get_annotations(RarerRecipe).keys() - declared.own
-    free = free.union(*(getattr(file, "MAY_CHANGE", ()) for file in files.values()))
-    free |= {name for name, owner in declared.owners.items() if name in vars(owner).get("MAY_CHANGE", ())}
     if settings["patience"] or settings["schedule"] == "plateau":
-        free -= {"eval_every", "probe_rows"}
+        free = free - WATCHING
     return {name: settings[name] for name in sorted(settings.keys() - free)}
 
 
-def default_folder(cfg: Settings, shaping: dict, added: dict) -> Path:
-    """Named by the settings. `added` are those that the run's format did not have, with the values that it implied."""
-    code = cfg.invocation.code
-    if cfg.invocation.format > 2:  # earlier ones were named by their secrets too
-        shaping = cfg.invocation.shaping
+def asked_folder(config: type[Settings], settings: dict) -> str | None:
+    """--out, unless the user's `Config` works it out from other settings."""
+    return as_config(config, settings).out if hasattr(config, "__post_init__") else settings["out"]
+
+
+def folder_name(shaping: dict, added: dict, privacy: Privacy, rules: FolderRules) -> str:
+    """`added` are the settings that the run's release did not have, with the values that it implied."""
+    if rules.doubtful_values_count:
+        shaping = privacy.identifying(shaping)
+    elif rules.secrets_shape_nothing:
+        public = [name for name, value in shaping.items() if not secrets.is_secret_in_format_3(name, value)]
+        shaping = {name: secrets.masked(shaping[name]) for name in public}
     implied = {name for name, value in added.items() if shaping.get(name) == value}
     naming = {name: value for name, value in shaping.items() if value is not None and name not in implied}
-    folder = Path("runs", f"{Path(cfg.task or 'train').stem}-{digest(naming)[:8]}")
+    return f"{Path(shaping['task'] or 'train').stem}-{digest(naming)[:8]}"
+
+
+def default_folder(name: str, code: code_record.Record, common: Settings, run_format: int) -> Path:
+    """Edited code gets a folder beside that of the first."""
+    folder = Path("runs", name)
     if run_files.began_in(folder) is None:
         return folder
-    if edited := code_record.edited(run_files.read_config(folder).get("code"), code):
-        sibling = folder.with_name(f"{folder.name}-{code_record.name(code)}")
-        if cfg.invocation.common.allow_edits and not sibling.exists():
-            return folder
-        require(trains(cfg) or sibling.exists(), f"{edited} changed since {folder} was trained; give --out {folder}")
-        if not sibling.exists() and cfg.invocation.format == run_files.began_in(folder):
-            log.info(f"{edited} changed since {folder}, so this is a new run; --allow-edits continues that one")
+    edited = code_record.edited(run_files.read_config(folder).get("code"), code)
+    sibling = folder.with_name(f"{folder.name}-{code_record.name(code)}")
+    if edited and sibling.exists():
         return sibling
-    return folder
+    if not edited or common.allow_edits:
+        return folder
+    require(trains(common), f"{edited} changed since {folder} was trained; give --out {folder}")
+    if run_format == run_files.began_in(folder):
+        log.info(f"{edited} changed since {folder}, so this is a new run; --allow-edits continues that one")
+    return sibling
 
 
 def is_repeated() -> bool:
     """--restart acts once, and not again when the launcher or SLURM starts the same command after a failure."""
     return any(os.getenv(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-
-
-def show_help(script: ModuleType, config: type, declared: Declared, defaults: dict) -> None:
-    groups = {
-        "Common settings.": COMMON,
-        "The task's and the strategy's own.": [],
-        "Settings that shape the result.": [],
-    }
-    groups |= {str(group.__doc__): [] for group in GROUPS}
-    _, of_files, of_config, *_ = groups.values()
-    for name, owner in declared.owners.items():
-        if name not in COMMON:
-            group = groups[str(owner.__doc__)] if owner in GROUPS else of_files
-            (of_config if owner not in GROUPS and issubclass(config, owner) else group).append(name)
-    flags.exit_with_help(script.__doc__ or "", groups, declared.owners, declared.kinds, defaults)
