@@ -16,6 +16,8 @@ from torch import Tensor
 from trueloop import classification
 from trueloop.batching import TokenRows, may_split_pass, rows_a_pass, static_shapes
 from trueloop.language import pretrained, ratings
+from trueloop.rules.texts import LanguageRules
+from trueloop.tables.features import in_one_case
 from trueloop.tables.frames import from_frame
 from trueloop.tables.groups import find_group
 from trueloop.tables.predictions import write_predictions
@@ -70,7 +72,8 @@ class Texts:
 
 def encode(table: Table, tokenizer: Any, cfg: Any, meta: dict) -> TokenRows:
     tokenizer.enable_truncation(cfg.max_tokens)
-    rows, cut, reach = [], 0, pretrained.reach(cfg.max_tokens, cfg.run_format < 3)
+    rows, cut = [], 0
+    reach = pretrained.reach(cfg.max_tokens, whole=not LanguageRules.of(cfg).cuts_before_tokenizing)
     for encoding in pretrained.tokenize(tokenizer, [text[:reach] for text in table.text(meta["text"])]):
         rows.append(encoding.ids or [meta["model"]["config"]["pad_token_id"]])
         cut += bool(encoding.overflowing)
@@ -99,6 +102,8 @@ def read_splits(cfg: Any) -> tuple[Splits[Table], str, str, bool]:
     text, target = sources["train"].find(text, "--text"), sources["train"].find(target, "--target")
     if text == target:
         raise ValueError(f"--text and --target are both the column {text!r}; change one")
+    if not cfg.meta and LanguageRules.of(cfg).refuses_lists_of_labels:
+        classification.refuse_lists(sources["train"].labels(target), f"--target {target}", declared=bool(cfg.problem))
     rated = "mean" in cfg.meta if cfg.meta else ratings.is_quantity(sources["train"], target, cfg)
     sources = without_hidden_splits(sources, [text, target], cfg)
     sources = {split: with_targets(table.without_blanks([text]), target, rated) for split, table in sources.items()}
@@ -111,12 +116,15 @@ def read_splits(cfg: Any) -> tuple[Splits[Table], str, str, bool]:
 
 
 def plan_labels(tables: dict[str, Table], text: str, target: str, cfg: Any) -> dict:
-    labels = classification.label_map(label for table in tables.values() for label in table.labels(target))
+    written = [label for table in tables.values() for label in table.labels(target)]
+    spelt = dict(zip(written, in_one_case(written, tables["train"], target, cfg), strict=True))
+    labels = classification.label_map(spelt.values())
     log.info(f"text {text!r}; target {target!r}, with the labels {listing(labels)}")
     model = pretrained.describe(cfg.model, problem_type="single_label_classification")
-    if cfg.run_format > 1:  # older runs sorted the labels, whatever the head
+    if LanguageRules.of(cfg).labels_follow_the_head:
         labels = in_order_of_head(labels, model["config"].get("id2label") or {})
-    classification.warn_of_unseen_labels({split: table.labels(target) for split, table in tables.items()})
+    by_split = {split: [spelt[label] for label in table.labels(target)] for split, table in tables.items()}
+    classification.warn_of_unseen_labels(by_split)
     # A resume hashes the keys in this order.
     return {"text": text, "target": target, "labels": labels, "digest": "", "model": with_outputs(model, labels)}
 

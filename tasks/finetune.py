@@ -18,6 +18,7 @@ from trueloop.batching import TokenRows, may_split_pass, rows_a_pass
 from trueloop.language import causal_loss, chat, conversations, corpus, lora, pretrained, prompts
 from trueloop.language.corpus import IGNORED, Sequences
 from trueloop.messages import printable
+from trueloop.rules.texts import LanguageRules
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.reader import Table, TableOptions
 from trueloop.tables.table import count, log
@@ -107,8 +108,7 @@ def build_model(cfg: Any, meta: dict) -> Any:
 
 def run_batch(model: Any, batch: tuple[Tensor, Tensor], cfg: Any) -> dict[str, tuple[Tensor, Tensor]]:
     inputs, targets = batch
-    # Packing moves dropout's noise, so an older run goes on without it.
-    if cfg.run_format > 1 and may_split_pass(cfg) and causal_loss.gains_from_packing(model, targets):
+    if LanguageRules.of(cfg).packs_rows and may_split_pass(cfg) and causal_loss.gains_from_packing(model, targets):
         loss = causal_loss.packed_loss(model, inputs, targets)
     else:
         loss = causal_loss.padded_loss(model, inputs, targets)
@@ -126,7 +126,7 @@ def complete(model: Any, tokenizer: Any, prompts: list[list[int]], new_tokens: i
     room = meta["model"]["most_tokens"] - new_tokens
     backwards = TokenRows(prompt[-room:][::-1] for prompt in prompts)  # to pad on the left
     sampling = {"temperature": cfg.temperature, "top_k": 0, "top_p": 1.0} if cfg.temperature else {}
-    with_tags = "chat" in meta and cfg.run_format > 2  # those around reasoning and calls may be special tokens
+    with_tags = "chat" in meta and LanguageRules.of(cfg).learns_special_tokens  # such as those around reasoning
     texts: dict[int, str] = {}
     for rows in backwards.batches_by_length(rows_a_pass(cfg)):
         ids = backwards.padded(rows, -1).flip(1).to(model.device)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trueloop.charts import line_chart
 from trueloop.classification import as_values
 from trueloop.messages import log, printable, require, warn
+from trueloop.rules.tables import TableRules
 from trueloop.tables.date_parts import are_parts, part_of
 from trueloop.tables.frames import from_frame
 from trueloop.tables.predictions import write_predictions
@@ -92,6 +93,8 @@ def load_data(cfg: Any) -> tuple[dict[str, Windows], dict]:
     report_season(cfg, meta)
     if not cfg.meta:
         meta |= fit_scalers(training_values(sequences[0]))
+        if TableRules.of(cfg).starts_as_last_season:
+            meta["starts_as_last_season"] = True
     if "series" in meta and is_training(cfg):  # a warm start keeps the scalers that it has
         meta["scalers"] = fit_series_scalers(sequences[0], meta) | meta.get("scalers", {})
     meta["weights"] = meta.get("weights") or parse_weights(cfg.weights or [], meta["variables"])
@@ -161,6 +164,8 @@ class Forecaster(nn.Module):
         self.drift = nn.Parameter(torch.zeros(cfg.horizon)) if cfg.drift else None
         self.linear = nn.Linear(cfg.lookback, cfg.horizon, bias=False)
         nn.init.zeros_(self.linear.weight)
+        # Saved with the weights, as --season may change.
+        self.last_season = nn.Buffer(last_season(self.season, cfg)) if meta.get("starts_as_last_season") else None
         self.mlp = None
         if cfg.width:
             self.mlp = nn.Sequential(nn.Linear(cfg.lookback, cfg.width), nn.GELU(), nn.Linear(cfg.width, cfg.horizon))
@@ -170,7 +175,18 @@ class Forecaster(nn.Module):
         shape = past - level
         if self.drift is not None:
             level = level * (1 + self.drift)
-        return level + self.linear(shape) + (self.mlp(shape) if self.mlp else 0)
+        future = level + self.linear(shape) + (self.mlp(shape) if self.mlp else 0)
+        if self.training or self.last_season is None:
+            return future
+        # Until it has learned anything, it repeats the last season. So later weights must beat that to be the best.
+        return torch.where(self.linear.weight.any() | (self.last_season < 0), future, past[..., self.last_season])
+
+
+def last_season(season: int, cfg: Any) -> Tensor:
+    """The steps of the past that continue it by its last season; -1 without one."""
+    if not 0 < season <= cfg.lookback:
+        return torch.full((cfg.horizon,), -1)
+    return cfg.lookback - season + torch.arange(cfg.horizon) % season
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:
@@ -187,15 +203,15 @@ def run_batch(model: Forecaster, batch: tuple[Tensor, Tensor], cfg: Any) -> dict
     if not model.training:
         naive = (past[..., -1:] - future) * known
         sums = {
-            "mse": squares.sum(),
+            "mse": errors.square().sum(),  # summed as its rivals are, so that a tie is one
             "mae": errors.abs().sum(),
             "last_value_mse": naive.square().sum(),
             "last_value_mae": naive.abs().sum(),
             "by_variable": torch.stack([squares, counts.to(squares)]),  # Apple's GPU has no float64
         }
         if 0 < model.season <= cfg.lookback:
-            last_season = past[..., -model.season :].tile(math.ceil(cfg.horizon / model.season))
-            sums["seasonal_mse"] = ((last_season[..., : cfg.horizon] - future) * known).square().sum()
+            seasonal = past[..., -model.season :].tile(math.ceil(cfg.horizon / model.season))
+            sums["seasonal_mse"] = ((seasonal[..., : cfg.horizon] - future) * known).square().sum()
         pairs |= {name: (total, counts.sum()) for name, total in sums.items()}
     return pairs
 
@@ -213,6 +229,8 @@ def metrics(totals: dict, meta: dict) -> dict[str, float]:
 
 def review(scores: dict[str, float], cfg: Any, meta: dict) -> None:
     """Warn of a model that loses to repeating the last season, or the last value."""
+    if scores.get("val/mse", math.nan) == scores.get("val/seasonal_mse"):
+        log.info("no trained weights beat the last season on validation, so best/ repeats that season")
     rivals = {"seasonal_mse": f"the last {season_steps(cfg, meta):,} steps", "last_value_mse": "the last value"}
     for name, repeated in rivals.items():
         for split in ("test", "val"):

@@ -24,6 +24,7 @@ from trueloop.images.pixels import Crop
 from trueloop.images.values import pictures_of
 from trueloop.images.vision_models import ResNet, ViT
 from trueloop.optional import require
+from trueloop.rules.images import ImageRules
 from trueloop.tables.predictions import write_predictions
 from trueloop.tables.table import count, listing, log
 from trueloop.tasklib.splits import SplitOptions, is_training
@@ -106,7 +107,7 @@ def plan_input(images: image_sets.ImageSet, cfg: Any) -> dict[str, Any]:
         raise ValueError(f"--model {cfg.model} is not resnet, vit or a name in timm.list_models()")
     size = cfg.image_size or recipe.input_size[-1]
     plan = {"size": size, "mean": recipe.mean, "std": recipe.std, "fixed_size": recipe.fixed_input_size}
-    if not cfg.from_scratch and cfg.run_format > 1:  # older runs stretched their images
+    if not cfg.from_scratch and ImageRules.of(cfg).crops_as_pretrained:
         resolved = timm.data.resolve_data_config(pretrained_cfg=vars(recipe))
         plan["crop"] = {name: resolved[name] for name in ("crop_pct", "crop_mode", "interpolation")}
         log.info(
@@ -126,7 +127,7 @@ def load_data(cfg: Any) -> tuple[dict[str, Images], dict]:
     check_start(cfg, needs="labels size mean", kept="image_size from_scratch", same="model heads")
     sources = image_sets.read_sources(cfg)
     meta = dict(cfg.meta or plan_input(sources["train"], cfg))
-    if not cfg.meta and cfg.run_format > 2:
+    if not cfg.meta and ImageRules.of(cfg).fits_pixel_ranges:
         meta["ranges"] = image_sets.usual_ranges(sources["train"])
     size = meta["size"]
     keep = sum(map(len, sources.values())) * size * size * 3 <= cfg.cache_mb * 2**20

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from trueloop import classification
 from trueloop.messages import require
+from trueloop.rules.tables import TableRules
 from trueloop.tables.features import (
     bin_edges,
     choose_columns,
@@ -119,7 +120,7 @@ def make_plan(cfg: Any) -> tuple[dict[str, Table], dict]:
     whole = sources["train"]
     group = find_group(whole, cfg)
     # The split needs the inputs, to tell copies. Older runs chose them after it.
-    chosen = choose_columns(whole, whole, target, cfg, group) if cfg.run_format > 2 else []
+    chosen = choose_columns(whole, whole, target, cfg, group) if TableRules.of(cfg).held_out_rows_are_new else []
     tables = split_rows(sources, cfg, partial(input_keys, plans=chosen, cfg=cfg), group)
     meta = {"target": target, "numbered": numbered, **plan_target(tables, target, numbered, cfg)}
     meta |= {"columns": plan_columns(tables["train"], whole, target, cfg, chosen), "rows": len(tables["train"])}
@@ -149,7 +150,8 @@ def defaults_for(cfg: Any, meta: dict) -> dict[str, Any]:
     if batch_size < cfg.batch_size and "batch_size" not in cfg.given:  # or a small table would get too few updates
         lr = round(cfg.lr * math.sqrt(batch_size / cfg.batch_size), 5)
         defaults |= {"batch_size": batch_size, "lr": lr, "epochs": 2 * DEFAULTS["epochs"]}
-    if len(meta.get("labels", [])) == 2 and rows >= ROWS_FOR_FEWER_EPOCHS and cfg.run_format > 2:
+    is_binary = len(meta.get("labels", [])) == 2
+    if is_binary and rows >= ROWS_FOR_FEWER_EPOCHS and TableRules.of(cfg).two_classes_train_shorter:
         # One bit a row is soon learned by heart, and the best weights would be those of a rate that is still high.
         defaults["epochs"] = DEFAULTS["epochs"] // 2
     return defaults
@@ -161,7 +163,7 @@ def plan_bins(numbers: Tensor, cfg: Any) -> dict:
         by_rows = 48 if len(numbers) >= ROWS_FOR_FINE_BINS else 4
         bins = by_rows if numbers.size(1) <= MOST_BINNED_NUMBERS else 0
     require(bins >= 0, "--bins must be 0 or more")
-    edges = value_edges if cfg.run_format > 2 else bin_edges
+    edges = value_edges if TableRules.of(cfg).a_value_takes_one_bin else bin_edges
     return {"edges": edges(numbers, bins)} if bins else {}
 
 

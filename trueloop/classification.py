@@ -24,6 +24,8 @@ from trueloop.messages import printable, warn
 from trueloop.tasklib.wording import count, listing, shorten
 
 NUMBERED = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")  # a label that is a number
+A_LIST = re.compile(r"""[\[{](?=.*[\]}]$).*([,;]|['"0-9.] ['"0-9])""")  # of two items or more, as programs write it
+BETWEEN_LABELS = re.compile(r"(?<!\d),|,(?!\d)|[;|/+&<>#]")  # not a decimal comma
 MAX_CLASSES = 50_000
 MAX_MATRIX_CLASSES = 1_000
 MAX_MATRIX_SIDE = 100  # a confusion matrix grows with the square, so past this neighbouring classes share a cell
@@ -41,6 +43,42 @@ def label_map(labels: Iterable[str]) -> list[str]:
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"the labels have {len(classes):,} classes; the limit is {MAX_CLASSES:,}")
     return classes
+
+
+def refuse_lists(labels: Iterable[str], target: str, declared: bool = False) -> None:
+    """Each set of labels would become a class. Where they are `declared` as classes, only brackets make a list."""
+    labels = sorted(set(labels))
+    bracketed = next(filter(A_LIST.match, labels), None)
+    if found := bracketed or (None if declared else joined_label(labels)):
+        other = "" if bracketed else ", or set --problem if each cell is one class or one number"
+        raise ValueError(
+            f"{target} holds a list of several labels a row, such as {shorten(found)!r}, and this task learns one; "
+            f"train a run for each label, on a column of yes and no{other}"
+        )
+
+
+def joined_label(labels: list[str]) -> str | None:
+    """One that is several. The parts of a list recur, and change places; the words of a name keep theirs."""
+    for between, is_plain in ((BETWEEN_LABELS, False), (re.compile(r"[\s,]"), True)):
+        parts = [list(filter(None, (part.strip(" ()'\"") for part in between.split(label)))) for label in labels]
+        counts = Counter(part for each in parts for part in set(each))
+        moving = {part for each in parts for part in each[:1]} & {part for each in parts for part in each[1:]}
+        if is_plain:  # names have spaces too, and numbers commas
+            if has_fixed_places(parts) or sum(counts[part] for part in moving) <= counts.total() / 2:
+                return None
+            moving &= {part for each in parts for part in each[-1:]}  # a word such as "very" ends no name
+        for label, each in zip(labels, parts, strict=True):
+            recurs = all(part in moving if is_plain else counts[part] > 1 for part in each)
+            if len(set(each)) > 1 and recurs and moving.intersection(each):
+                return label
+    return None
+
+
+def has_fixed_places(parts: list[list[str]]) -> bool:
+    """A list has no use for one part twice, but a number such as 1,1 has, and so have pairs such as "low low"."""
+    repeating = [each for each in parts if len(set(each)) < len(each)]
+    are_of_one_length = len(set(map(len, parts))) == 1
+    return any(are_of_one_length or all(map(str.isdecimal, each)) for each in repeating)
 
 
 def warn_of_unseen_labels(labels: Mapping[str, Iterable[str]]) -> None:

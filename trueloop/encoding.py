@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trueloop.messages import log, require
+from trueloop.rules.texts import TextRules
 
 PIECE_BYTES = 1 << 22
 PADDING = "\0\x1a"  # may follow the text: NULs, and the end-of-file mark of DOS
@@ -74,7 +75,7 @@ def guess(file: BinaryIO, source: str, usual: str = "") -> str:
 def earlier_guess(cfg: Any, source: str) -> str:
     """The code page that a run of format 1 or 2 took this file for, by other rules than today's. Its log has it."""
     path = Path(getattr(cfg, "out", None) or "", "train.log")
-    if getattr(cfg, "run_format", 3) > 2 or not path.is_file():
+    if TextRules.of(cfg).trusts_chardet or not path.is_file():
         return ""
     lines = path.read_text("utf-8", "replace")
     found = re.search(rf"^(?:.*/)?{re.escape(Path(source).name)}: not UTF-8, so read as ([\w-]+)", lines, re.M)

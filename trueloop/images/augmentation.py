@@ -66,10 +66,10 @@ def random_crop(image: Any, least_area: float) -> Any:
 
 def mixup(images: Tensor, alpha: float, on_device: bool = False) -> tuple[Tensor, Tensor]:
     """Blend each image with the one before it in the shuffled batch. Returns the shares of those too."""
-    if on_device:
+    if on_device and images.device.type != "mps":  # Apple's GPU may have no Dirichlet kernel
         alphas = torch.full((len(images),), float(alpha), device=images.device)
         shares = torch.distributions.Beta(alphas, alphas, validate_args=False).sample()  # validating would wait
     else:
         shares = torch.from_numpy(np.random.beta(alpha, alpha, len(images))).float().to(images.device)
     shares = torch.minimum(shares, 1 - shares)  # each row stays mostly itself, so that an epoch uses them all
-    return images.lerp(images.roll(1, dims=0), shares[:, None, None, None]), shares
+    return images.lerp(images.roll(1, dims=0), shares.view(-1, 1, 1, 1)), shares

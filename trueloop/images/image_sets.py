@@ -20,17 +20,17 @@ from trueloop.images import pixels
 from trueloop.images.pixels import Crop, Reading
 from trueloop.images.ranges import Ranges, fit
 from trueloop.messages import require
+from trueloop.rules.images import ImageRules
 from trueloop.tables.reader import is_dataset_name
 from trueloop.tables.table import clean_label, count, listing, log, suggest
 from trueloop.tasklib.remembered import remembered
-from trueloop.tasklib.split_names import SPLIT_NAMES, choose_splits, split_of
+from trueloop.tasklib.split_names import FORMAT_1_SPLITS, SPLIT_NAMES, choose_splits, split_of, titles
 from trueloop.tasklib.splits import held_out_files
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"}  # and every name led by a dot
 IMAGES_AT_ONCE = 256
 MAX_FILE_BYTES = 2**30
 HIDDEN_LABEL = "-1"
-FORMAT_1_SPLITS = {"train", "validation", "valid", "val", "dev", "test"}  # the names that older runs knew
 NO_CLASSES = ("test", "testing", "val", "validation")  # but `train` may be a class like `bus`, and `valid` too
 
 
@@ -45,6 +45,7 @@ class Picture:
     reading: Reading | None = None
     form: str = ""  # with the sketch, it tells a copy whose pixels differ
     sketch: bytes = b""
+    grain: bytes = b""  # tells photos apart that are equal once they are small
     key: int = 0  # shared with its copies
 
     def pixels(self, size: int) -> np.ndarray:
@@ -75,36 +76,30 @@ class ImageSet:
 
 def read_sources(cfg: Any) -> dict[str, ImageSet]:
     """What --data, --val-data and --test-data hold, by split. No image is opened yet."""
-    if not cfg.data:
-        raise ValueError("this task needs images; set --data to a folder with a folder for each class")
+    require(cfg.data, "this task needs images; set --data to a folder with a folder for each class")
     if cfg.new_data:
         return {"train": read_one(cfg.data, cfg, "test")}
     sets = read_own_splits(cfg.data, cfg)
     if len(sets) == 1:
         sets = {"train": next(iter(sets.values()))}
-    if "train" not in sets:
-        raise ValueError(f"{cfg.data} has no train split, only {', '.join(sets)}")
+    require("train" in sets, f"{cfg.data} has no train split, only {', '.join(sets)}")
     sets |= {split: read_one(source, cfg, split.partition("_")[0]) for split, source in held_out_files(cfg).items()}
-    return sets if cfg.run_format == 1 else without_hidden_labels(sets)
+    return without_hidden_labels(sets) if ImageRules.of(cfg).skips_hidden_labels else sets
 
 
 def without_hidden_labels(sets: dict[str, ImageSet]) -> dict[str, ImageSet]:
     """Benchmarks publish their test images with the label -1."""
     if HIDDEN_LABEL in sets["train"].labels():
         return sets  # a class like any other
-    kept = {}
-    for split, images in sets.items():
-        if set(images.labels()) == {HIDDEN_LABEL}:
-            log.info(f"{images.source}: left out this {split} split, whose labels are hidden ({HIDDEN_LABEL})")
-        else:
-            kept[split] = images
-    return kept
+    hidden = [split for split, images in sets.items() if set(images.labels()) == {HIDDEN_LABEL}]
+    for split in hidden:
+        log.info(f"{sets[split].source}: left out this {split} split, whose labels are hidden ({HIDDEN_LABEL})")
+    return {split: images for split, images in sets.items() if split not in hidden}
 
 
 def read_one(source: str, cfg: Any, split: str) -> ImageSet:
     sets = read_own_splits(source, cfg)
-    if len(sets) > 1 and split not in sets:
-        raise ValueError(f"{source} has no {split} split, only {', '.join(sets)}")
+    require(len(sets) == 1 or split in sets, f"{source} has no {split} split, only {', '.join(sets)}")
     return sets[split] if len(sets) > 1 else next(iter(sets.values()))
 
 
@@ -118,8 +113,8 @@ def read_own_splits(source: str, cfg: Any) -> dict[str, ImageSet]:
     elif cfg.image_column or cfg.target or cfg.subset:
         raise ValueError(f"--image-column, --target and --subset are for `datasets` sets, and {source} is not one")
     else:
-        folders = split_folders(root, cfg.run_format)
-        for folder in folders.values() if cfg.run_format > 2 else ():
+        folders = split_folders(root, cfg)
+        for folder in folders.values() if ImageRules.of(cfg).refuses_splits_as_classes else ():
             refuse_splits_as_classes(folder)
         sets = {split: read_classes(folder) for split, folder in folders.items()}
     if not any(sets.values()):
@@ -137,9 +132,8 @@ def read_unlabelled(source: str, cfg: Any) -> list[Picture]:
         return sets.get("test", next(iter(sets.values()))).pictures
     if not path.exists():
         raise FileNotFoundError(f"{source} does not exist; give an image or a folder of images")
-    return [
-        Picture(str(file), "", partial(read_file, file)) for file in (files_below(path) if path.is_dir() else [path])
-    ]
+    files = files_below(path) if path.is_dir() else [path]
+    return [Picture(str(file), "", partial(read_file, file)) for file in files]
 
 
 # ---- Folders ----
@@ -166,10 +160,11 @@ def read_file(path: Path) -> Path:
     return path
 
 
-def split_folders(root: Path, run_format: int = 2) -> dict[str, Path]:
+def split_folders(root: Path, cfg: Any) -> dict[str, Path]:
     """train/, val/ and test/ if train/ holds class folders. Else `train` is a class, like `bus`."""
-    names = known_names([path.name for path in entries(root) if path.is_dir()], run_format)
-    trains = [name for name in names if split_of(name) == "train"]
+    names = known_names([path.name for path in entries(root) if path.is_dir()], cfg)
+    classes = titles(names) if ImageRules.of(cfg).titles_name_no_split else set()
+    trains = [name for name in names if split_of(name) == "train" and name not in classes]
     if not any(entry.is_dir() for name in trains for entry in entries(root / name)):
         return {"train": root}
     return {split: root / name for split, name in choose_splits(names, str(root)).items()}
@@ -190,9 +185,9 @@ def refuse_splits_as_classes(root: Path) -> None:
     )
 
 
-def known_names(names: list[str], run_format: int) -> list[str]:
+def known_names(names: list[str], cfg: Any) -> list[str]:
     """An older run goes on with the splits that it began with."""
-    return [name for name in names if run_format > 1 or name.lower() in FORMAT_1_SPLITS]
+    return [name for name in names if ImageRules.of(cfg).knows_all_split_names or name.lower() in FORMAT_1_SPLITS]
 
 
 def read_classes(root: Path) -> ImageSet:
@@ -232,7 +227,7 @@ def read_dataset(source: str, cfg: Any, labelled: bool) -> dict[str, ImageSet]:
         raise ValueError(f"{source} is no folder of images, and `datasets` could not load it: {reason}") from None
     parts = loaded if isinstance(loaded, dict) else {"train": loaded}
     sets = {}
-    for split, name in choose_splits(known_names(list(parts), cfg.run_format) or parts, source).items():
+    for split, name in choose_splits(known_names(list(parts), cfg) or parts, source).items():
         part = parts[name]
         column = find_column(part, cfg.image_column, datasets.Image, "--image-column")
         files = part.select_columns([column]).cast_column(column, datasets.Image(decode=False))
@@ -244,8 +239,7 @@ def read_dataset(source: str, cfg: Any, labelled: bool) -> dict[str, ImageSet]:
             for row, label in enumerate(labels)
         ]
         sets[split] = ImageSet(f"{source} ({name})", pictures)
-    if not sets:
-        raise ValueError(f"{source} has no train, validation or test split, only {listing(list(parts))}")
+    require(sets, f"{source} has no train, validation or test split, only {listing(list(parts))}")
     return sets
 
 
@@ -311,11 +305,11 @@ def usual_ranges(images: ImageSet) -> Ranges:
 
 def inspect(picture: Picture, reading: Reading, keep: bool) -> Picture:
     try:
-        decoded, form = pixels.decode_with_form(picture.read(), picture.name, reading)
+        decoded, form, grain = pixels.decode_with_form(picture.read(), picture.name, reading)
     except (pixels.Unreadable, OSError) as error:
         return replace(picture, problem=getattr(error, "strerror", None) or str(error))
     facts: dict[str, Any] = {"digest": hashlib.sha256(decoded.tobytes()).digest(), "sketch": pixels.sketch(decoded)}
-    return replace(picture, **facts, form=form, cached=decoded if keep else None, reading=reading)
+    return replace(picture, **facts, form=form, grain=grain, cached=decoded if keep else None, reading=reading)
 
 
 def inspect_all(
@@ -333,17 +327,17 @@ def inspect_once(pictures: list[Picture], size: int, crop: Crop | None, ranges: 
 
     def find() -> list[tuple[str, ...]]:
         found = inspect_all(pictures, size, False, crop, ranges)
-        return [(each.digest.hex(), each.sketch.hex(), each.form, each.problem) for each in found]
+        return [(each.form, each.problem, each.digest.hex(), each.sketch.hex(), each.grain.hex()) for each in found]
 
     paths = [Path(picture.name) for picture in pictures]
     if all(os.access(path, os.R_OK) for path in paths):
-        facts = remembered(digest_of("images", checksums(paths), reading, pixels.Image.__version__), find)
+        facts = remembered(digest_of("pictures", checksums(paths), reading, pixels.Image.__version__), find)
     else:  # the rows of a data set, or a broken link
         facts = find()
-    return [
-        replace(each, digest=bytes.fromhex(of), sketch=bytes.fromhex(sketch), form=form, problem=why, reading=reading)
-        for each, (of, sketch, form, why) in zip(pictures, facts, strict=True)
-    ]
+    for picture, (form, problem, *hashes) in zip(pictures, facts, strict=True):
+        picture.form, picture.problem, picture.reading = form, problem, reading
+        picture.digest, picture.sketch, picture.grain = map(bytes.fromhex, hashes)
+    return pictures
 
 
 def readable(
@@ -356,8 +350,8 @@ def readable(
         pictures = inspect_once(images.pictures, size, crop, ranges)
     for picture in (picture for picture in pictures if picture.problem):
         log.info(f"left out {picture.name} ({picture.problem})")
-    if not (good := [picture for picture in pictures if not picture.problem]):
-        raise ValueError(f"{images.source} has no image that can be read; the formats are {', '.join(pixels.FORMATS)}")
+    good = [picture for picture in pictures if not picture.problem]
+    require(good, f"{images.source} has no image that can be read; the formats are {', '.join(pixels.FORMATS)}")
     log.info(f"{images.source}: read {count(len(good), 'image')}, as RGB at {size} x {size}")
     return replace(images, pictures=good)
 

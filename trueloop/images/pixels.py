@@ -1,5 +1,6 @@
 """Decode an image file, however it was saved, to upright 8-bit RGB."""
 
+import hashlib
 import io
 import math
 import re
@@ -28,6 +29,7 @@ MAX_SIDE = 65_535
 LARGE_PIXELS = 1 << 22
 ONE_LARGE_IMAGE = threading.Lock()  # at a time, or each thread would take its own share of memory
 STRIP_PIXELS = 1 << 20
+GRAIN_SIDE = 24
 SKETCH_SIDE = 6
 SKETCH_BYTES = SKETCH_SIDE**2 + 3
 DEEP_COLOURS = re.compile("RGBA?;16[BLN]")  # as Pillow names such layouts
@@ -121,8 +123,8 @@ def decode(source: Any, name: str, size: int, crop: Crop | None = None, ranges: 
     return decode_with_form(source, name, Reading(size, crop, ranges))[0]
 
 
-def decode_with_form(source: Any, name: str, reading: Reading) -> tuple[np.ndarray, str]:
-    """The form is the image's own size, or empty if detail was lost in saving it."""
+def decode_with_form(source: Any, name: str, reading: Reading) -> tuple[np.ndarray, str, bytes]:
+    """The form is the image's own size, or empty if detail was lost in saving it. The grain is lost in shrinking."""
     size, crop, ranges = reading
     with opened(source, name) as image:
         form = "" if image.format in LOSSY_FORMATS else str(image.size)
@@ -138,7 +140,16 @@ def decode_with_form(source: Any, name: str, reading: Reading) -> tuple[np.ndarr
             with decoding():
                 image = as_rgb(image)
                 square = crop.apply(image, size) if crop else image.resize((size, size), Image.Resampling.BICUBIC)
-    return np.asarray(square), form
+                grain = grain_of(image, source) if image.width * image.height > size * size else b""
+    return np.asarray(square), form, grain
+
+
+def grain_of(image: Any, source: Any) -> bytes:
+    """Single pixels, which tell one photo of a scene from the next. If those are all alike, its file does."""
+    sample = image.resize((GRAIN_SIDE, GRAIN_SIDE), Image.Resampling.NEAREST).tobytes()
+    if sample == sample[:3] * GRAIN_SIDE**2 and isinstance(source, Path | bytes):
+        sample = source.read_bytes() if isinstance(source, Path) else source
+    return hashlib.sha256(sample).digest()[:8]
 
 
 def in_8_bits(image: Any, source: Any, name: str, ranges: Ranges | None) -> Any:

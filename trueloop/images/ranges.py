@@ -36,7 +36,8 @@ def fit(samples: Iterable[np.ndarray]) -> Ranges:
     ranges = {}
     for kind, parts in sorted(by_kind.items()):
         low, high = extent(np.concatenate(parts))
-        filled = (each for each in USUAL if each[0] <= low and high <= each[1] and share(low, high, each) > 1 / 2)
+        holding = [(black, white) for black, white in USUAL if black <= low and high <= white]
+        filled = ((black, white) for black, white in holding if (high - low) / (white - black) > 1 / 2)
         ranges[kind] = next(filled, (low, high if high > low else low + 1))
     return ranges
 
@@ -46,10 +47,6 @@ def extent(values: np.ndarray) -> Range:
     values = values[np.abs(values.astype(np.float64)) < 1e30]  # maps mark their gaps with the largest float
     least, low, high, most = map(float, np.quantile(values, [0, STRAY_SHARE, 1 - STRAY_SHARE, 1], method="nearest"))
     return (low, high) if 0 < 4 * (high - low) < most - least else (least, most)
-
-
-def share(low: float, high: float, of: Range) -> float:
-    return (high - low) / (of[1] - of[0])
 
 
 def range_for(values: np.ndarray, name: str, ranges: Ranges) -> Range:

@@ -28,11 +28,9 @@ def pictures_of(inputs: Any, cfg: Any, ranges: Ranges) -> list[Picture]:
 def unnamed_pictures(value: Any, cfg: Any, ranges: Ranges) -> Iterator[Picture]:
     if isinstance(value, str | os.PathLike):
         yield from image_sets.read_unlabelled(os.fspath(value), cfg)
-    elif isinstance(value, bytes):
-        yield Picture("", "", lambda: value)
     elif isinstance(value, Image.Image) and is_unread_file(value):  # a large JPEG is then decoded as by --predict
         yield from image_sets.read_unlabelled(value.filename, cfg)
-    elif isinstance(value, Image.Image):
+    elif isinstance(value, bytes | Image.Image):
         yield Picture("", "", lambda: value)
     elif isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         batch = as_batch(value)

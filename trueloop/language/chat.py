@@ -113,7 +113,7 @@ class Template:
 
     def fitted(self, conversation: Conversation) -> Conversation:
         """In the words that this template knows. It is refused if the template would leave out a turn."""
-        if conversation.earlier:
+        if not conversation.rules.fits_the_template:
             return conversation
         conversation = replace(conversation, messages=list(map(self.fitted_message, conversation.messages)))
         roles = tuple(message["role"] for message in conversation.messages)
@@ -146,7 +146,7 @@ class Template:
         """The text that prompts an answer, and all of that answer."""
         prompt = self.text_of(conversation, turn, asking=True)
         answered = self.text_of(conversation, turn + 1, asking=False)
-        if conversation.earlier:
+        if not conversation.rules.fits_the_template:
             start = common_length(prompt, answered)
             return answered[:start], answered[start:]
         message = conversation.messages[turn]

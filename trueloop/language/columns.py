@@ -6,7 +6,8 @@ import numpy as np
 
 from trueloop.language import conversations
 from trueloop.messages import require
-from trueloop.tables.table import Table, fold, is_before_format_3
+from trueloop.rules.texts import LanguageRules
+from trueloop.tables.table import Table, fold
 from trueloop.tasklib.splits import is_training
 
 USUAL = ["prompt", "completion", "text", "messages", "instruction", "output"]
@@ -33,8 +34,8 @@ def saved(cfg: Any) -> dict[str, str]:
 def choose(table: Table, cfg: Any) -> dict[str, str]:
     """A flag's choice comes first, then pairs, conversations, and a column named text."""
     asked = asked_for(cfg)
-    if is_before_format_3(cfg):
-        return earlier_chat_columns(table, asked, cfg) or saved(cfg) or text_columns(table, asked)
+    if not LanguageRules.of(cfg).reads_all_of_a_chat:
+        return simple_chat_columns(table, asked, cfg) or saved(cfg) or text_columns(table, asked)
     if not asked:
         refuse_preferences(table)
     is_scored_as_text = not is_training(cfg) and "chat" not in cfg.meta
@@ -70,12 +71,12 @@ def chat_columns(table: Table, asked: dict[str, str]) -> dict[str, str]:
     return conversations.paired_columns(table, next(iter(prompts.values()), None), completion)
 
 
-def earlier_chat_columns(table: Table, asked: dict[str, str], cfg: Any) -> dict[str, str]:
+def simple_chat_columns(table: Table, asked: dict[str, str], cfg: Any) -> dict[str, str]:
     if not hasattr(cfg, "messages"):  # a task of the user's own, which does not expect any
         return {}
     if cfg.meta:  # either form of conversation can be scored, whichever was trained on
         return conversations.find_columns(table, asked.get("messages")) if "chat" in cfg.meta else {}
-    if "messages" not in asked and (asked or has_pairs(table) or cfg.run_format == 1):
+    if "messages" not in asked and (asked or has_pairs(table) or not LanguageRules.of(cfg).finds_conversations):
         return {}
     return conversations.find_columns(table, asked.get("messages"))
 
@@ -92,10 +93,11 @@ def text_columns(table: Table, asked: dict[str, str]) -> dict[str, str]:
 
 def with_targets(table: Table, columns: dict[str, str], cfg: Any) -> Table:
     """Only the rows that have something to learn."""
-    if not is_before_format_3(cfg):
+    if LanguageRules.of(cfg).skips_bad_examples:
         table = without_bad_examples(table, columns)
     if conversations.is_chat(columns):
-        return conversations.only_answered(table, columns, is_before_format_3(cfg))
+        unanswered = [not each.answer_turns() for each in conversations.read(table, columns, LanguageRules.of(cfg))]
+        return table.without(np.array(unanswered), "no answer by the assistant")
     return table.without_blanks([columns.get("completion") or columns["text"]])
 
 

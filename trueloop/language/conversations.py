@@ -8,6 +8,7 @@ import numpy as np
 from trueloop.language import turns
 from trueloop.language.turns import EXAMPLE, Message
 from trueloop.messages import require
+from trueloop.rules.texts import NEWEST, LanguageRules
 from trueloop.tables.table import Table, fold, tidy
 from trueloop.tasklib.splits import NO_GROUP, keys_of
 
@@ -23,12 +24,12 @@ class Conversation:
     where: str = "the prompt"  # its place, for error messages
     tools: Any = None
     options: dict[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
-    earlier: bool = False  # read by the rules of a run that began before format 3
+    rules: LanguageRules = NEWEST
 
     def answer_turns(self) -> list[int]:
         """An assistant's greeting answers nothing, so it is only read."""
         answers = [turn for turn, message in enumerate(self.messages) if turn and is_answer(message)]
-        return [turn for turn in answers if self.earlier or self.messages[turn].get("weight", 1)]
+        return [turn for turn in answers if self.messages[turn].get("weight", 1) or not self.rules.reads_all_of_a_chat]
 
     def unanswered(self) -> "Conversation":
         """Without the last answer, if it ends with one, for the model to write that."""
@@ -48,24 +49,19 @@ def is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
-def question(text: str) -> Conversation:
-    return Conversation([{"role": "user", "content": text}])
-
-
 def is_chat(columns: dict[str, str]) -> bool:
     return bool(columns.keys() & {"messages", "instruction", "question", "answer"})
 
 
 def find_columns(table: Table, messages: str | None = None, answered: bool = True) -> dict[str, str]:
     """The table's names for the parts of a conversation; none if it holds no conversations."""
-    names = {fold(name): name for name in table.names}
-    usual = [names[name] for name in ("messages", "conversations", "conversation") if name in names]
-    listed = table.find(messages, "--messages") if messages else next((n for n in usual if has_lists(table, n)), "")
-    if listed:
-        return {"messages": listed} | named(table, SETTING)
-    if "instruction" in names and ("output" in names or not answered):
-        return named(table, ("system", "instruction", "input", "output"))
-    return {}
+    if messages:
+        return {"messages": table.find(messages, "--messages")} | named(table, SETTING)
+    for name in named(table, ("messages", "conversations", "conversation")).values():
+        if any(cell.lstrip().startswith("[") for cell in table.text(name)):
+            return {"messages": name} | named(table, SETTING)
+    alpaca = named(table, ("system", "instruction", "input", "output"))
+    return alpaca if "instruction" in alpaca and ("output" in alpaca or not answered) else {}
 
 
 def paired_columns(table: Table, prompt: str | None, completion: str | None) -> dict[str, str]:
@@ -81,35 +77,26 @@ def named(table: Table, roles: tuple[str, ...]) -> dict[str, str]:
     return {role: names[role] for role in roles if role in names}
 
 
-def has_lists(table: Table, column: str) -> bool:
-    return any(cell.lstrip().startswith("[") for cell in table.text(column))
-
-
 def has_messages(table: Table, column: str) -> bool:
     return any(map(turns.holds_messages, table.text(column)))
 
 
-def read(table: Table, columns: dict[str, str], earlier: bool = False) -> list[Conversation]:
-    if not earlier:
+def read(table: Table, columns: dict[str, str], rules: LanguageRules = NEWEST) -> list[Conversation]:
+    if rules.reads_all_of_a_chat:
         columns = {role: name for role, name in columns.items() if role not in OPTIONAL} | named(table, OPTIONAL)
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*map(table.text, columns.values()), strict=True)]
-    filled = table.format in ("Parquet", "a dataset") and not earlier
-    return [Row(cells, table.where(row), earlier, filled).conversation() for row, cells in enumerate(rows)]
+    filled = table.format in ("Parquet", "a dataset") and rules.reads_all_of_a_chat
+    return [Row(cells, table.where(row), rules, filled).conversation() for row, cells in enumerate(rows)]
 
 
-def only_answered(table: Table, columns: dict[str, str], earlier: bool = False) -> Table:
-    unanswered = [not conversation.answer_turns() for conversation in read(table, columns, earlier)]
-    return table.without(np.array(unanswered), "no answer by the assistant")
-
-
-def prompt_keys(table: Table, columns: dict[str, str]) -> np.ndarray:
+def prompt_keys(table: Table, columns: dict[str, str], rules: LanguageRules = NEWEST) -> np.ndarray:
     """Equal for conversations that differ only in their last answer, in whichever form they are written."""
-    return keys_of(each.text_before(each.answer_turns()[-1]) for each in read(table, columns))
+    return keys_of(each.text_before(max(each.answer_turns(), default=0)) for each in read(table, columns, rules))
 
 
-def opening_keys(table: Table, columns: dict[str, str]) -> np.ndarray:
+def opening_keys(table: Table, columns: dict[str, str], rules: LanguageRules = NEWEST) -> np.ndarray:
     """Equal for the branches and the beginnings of one conversation."""
-    keys = keys_of(each.text_before(first_answer(each)) for each in read(table, columns))
+    keys = keys_of(each.text_before(first_answer(each)) for each in read(table, columns, rules))
     _, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return np.where(counts[codes] > max(COMMON_OPENING, len(keys) / 20), np.uint64(NO_GROUP), keys)
 
@@ -125,7 +112,7 @@ def first_answer(conversation: Conversation) -> int:
 class Row:
     cells: dict[str, str]  # by their roles
     where: str
-    earlier: bool = False
+    rules: LanguageRules = NEWEST
     filled: bool = False  # with nulls, by its file's format
 
     def conversation(self) -> Conversation:
@@ -133,11 +120,11 @@ class Row:
         if self.cells.get("system", "").strip() and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self.cells["system"]})
         require(
-            self.earlier or len(messages) <= MOST_MESSAGES,
+            len(messages) <= MOST_MESSAGES or not self.rules.refuses_faults,
             f"{self.where} has {len(messages):,} messages; the limit is {MOST_MESSAGES:,}, so cut it into several",
         )
         options = self.parsed("chat template kwargs", dict, "must be a JSON object")
-        return Conversation(messages, self.where, self.tools() or None, options, self.earlier)
+        return Conversation(messages, self.where, self.tools() or None, options, self.rules)
 
     def messages(self) -> list[Message]:
         if "messages" in self.cells:
@@ -178,13 +165,13 @@ class Row:
             items = turns.decoded(item.get("messages", [item]), list, f"{self.where}: the messages {problem}")
         else:
             items = self.parsed(name, list, problem)
-        return [turns.parse(item, self.where, self.earlier) for item in items]
+        return [turns.parse(item, self.where, self.rules) for item in items]
 
     def tools(self) -> list[Any]:
         """OpenAI's older `functions` lack the wrapping that templates expect."""
         problem = "must be a JSON list of objects"
         listed, functions = self.parsed("tools", list, problem), self.parsed("functions", list, problem)
-        if self.earlier:
+        if not self.rules.reads_all_of_a_chat:
             return listed
         tools = [turns.decoded(tool, dict, f"{self.where}: the tools {problem}") for tool in listed + functions]
         return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

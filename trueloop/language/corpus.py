@@ -15,10 +15,12 @@ from trueloop.batching import TokenRows
 from trueloop.language import columns as roles
 from trueloop.language import conversations, plain_text, pretrained
 from trueloop.language.chat import Template
+from trueloop.rules.texts import NEWEST, LanguageRules
 from trueloop.tables.groups import find_group
 from trueloop.tables.reader import FILE_SUFFIXES, Table, read_sources, reading_facts, split_rows, without_hidden_splits
-from trueloop.tables.table import count, is_before_format_3, log
+from trueloop.tables.table import count, log
 from trueloop.tasklib import splits
+from trueloop.tasklib.warm_start import require_record
 from trueloop.text.vocabularies import PIECE
 from trueloop.text.windows import IGNORED
 
@@ -51,7 +53,7 @@ class Corpus:
     splits: dict[str, list[list[str]]]  # a list of texts for each column
     tables: dict[str, Table] = field(default_factory=dict)  # that those came from
     guesses: dict[str, Any] = field(default_factory=dict)  # how the files were read and split, for meta
-    earlier: bool = False  # read by the rules of a run that began before format 3
+    rules: LanguageRules = NEWEST
 
     def digest(self) -> str:
         hashed = hashlib.sha256()
@@ -60,22 +62,22 @@ class Corpus:
         return hashed.hexdigest()[:16]
 
     def tokenize(self, tokenizer: Any, context: int, end: int, separator: str) -> dict[str, Sequences]:
-        reach, found = pretrained.reach(context, self.earlier), {}
+        reach, found = pretrained.reach(context, whole=not self.rules.cuts_before_tokenizing), {}
         for split, columns in self.splits.items():
-            if self.columns and not self.earlier:
+            if self.columns and self.rules.tokenizes_in_context:
                 columns = [unwrapped(tokenizer, texts, end) for texts in columns]
             if "prompt" in self.columns:
                 prompts = tokenize_prompts(tokenizer, [text[-reach:] for text in columns[0]], separator, end)
-                completions = continuations(tokenizer, [text[:reach] for text in columns[1]], self.earlier)
+                completions = continuations(tokenizer, [text[:reach] for text in columns[1]], self.rules)
                 found[split] = pairs(prompts, ([*ids, end] for ids in completions), context, split)
             else:
                 found[split] = windows(tokenizer, columns[0], context, [end] if self.columns else [])
         return found
 
     def tokenize_chat(self, template: Template, context: int) -> dict[str, Sequences]:
-        reach = pretrained.reach(context, self.earlier)
+        reach = pretrained.reach(context, whole=not self.rules.cuts_before_tokenizing)
         return {
-            split: chats(template.rows(conversations.read(table, self.columns, self.earlier), reach), context, split)
+            split: chats(template.rows(conversations.read(table, self.columns, self.rules), reach), context, split)
             for split, table in self.tables.items()
         }
 
@@ -94,31 +96,33 @@ def is_plain_text(source: str) -> bool:
 
 def read(cfg: Any) -> Corpus:
     """A file is plain text unless its name says that it is a table, or a flag names a column."""
-    asked, saved, earlier = roles.asked_for(cfg), roles.saved(cfg), is_before_format_3(cfg)
+    asked, saved, rules = roles.asked_for(cfg), roles.saved(cfg), LanguageRules.of(cfg)
     if cfg.data and is_plain_text(cfg.data) and not asked and saved.keys() <= {"text"}:
+        require_record(cfg)
         plain, facts = plain_text.read(cfg)
-        return Corpus({}, {split: [[text]] for split, text in plain.items()}, guesses=facts, earlier=earlier)
+        return Corpus({}, {split: [[text]] for split, text in plain.items()}, guesses=facts, rules=rules)
     sources = read_sources(cfg, list((saved or asked).values()) or roles.USUAL)
     columns = roles.choose(sources["train"], cfg)
     log.info("; ".join(f"{role}: column {name!r}" for role, name in columns.items()))
     sources = without_hidden_splits(sources, [columns[role] for role in roles.LEARNED if role in columns], cfg)
-    tables = held_out(
-        {split: roles.with_targets(table, columns, cfg) for split, table in sources.items()}, columns, cfg
-    )
-    needed = [name for role, name in columns.items() if earlier or role not in conversations.OPTIONAL]
+    sources = {split: roles.with_targets(table, columns, cfg) for split, table in sources.items()}
+    tables = held_out(sources, columns, cfg)
+    optional = conversations.OPTIONAL if rules.reads_all_of_a_chat else ()
+    needed = [name for role, name in columns.items() if role not in optional]
     texts = {split: list(map(table.text, needed)) for split, table in tables.items()}
-    return Corpus(columns, texts, tables, reading_facts(tables["train"], cfg) | tables.facts, earlier)
+    return Corpus(columns, texts, tables, reading_facts(tables["train"], cfg) | tables.facts, rules)
 
 
 def held_out(tables: dict[str, Table], columns: dict[str, str], cfg: Any) -> splits.Splits[Table]:
     """Rows with one prompt stay on one side. Without a column of ids, so do conversations that open alike."""
-    group = find_group(tables["train"], cfg, list(columns.values()))
+    group, rules = find_group(tables["train"], cfg, list(columns.values())), LanguageRules.of(cfg)
     if not conversations.is_chat(columns):
         return split_rows(tables, cfg, [columns.get("prompt") or columns["text"]], group)
-    keys = partial(conversations.prompt_keys, columns=columns)
+    keys = partial(conversations.prompt_keys, columns=columns, rules=rules)
     if group or getattr(cfg, "group", None) or getattr(cfg, "split_copies", None):
         return split_rows(tables, cfg, keys, group)
-    return splits.split(tables, cfg, keys, partial(conversations.opening_keys, columns=columns))
+    require_record(cfg)
+    return splits.split(tables, cfg, keys, partial(conversations.opening_keys, columns=columns, rules=rules))
 
 
 def unwrapped(tokenizer: Any, texts: Sequence[str], end: int) -> list[str]:
@@ -127,10 +131,10 @@ def unwrapped(tokenizer: Any, texts: Sequence[str], end: int) -> list[str]:
     return [text.removeprefix(opening).removesuffix(tokenizer.id_to_token(end)) for text in texts]
 
 
-def continuations(tokenizer: Any, texts: Sequence[str], earlier: bool = False) -> Iterator[list[int]]:
+def continuations(tokenizer: Any, texts: Sequence[str], rules: LanguageRules = NEWEST) -> Iterator[list[int]]:
     """As they are tokenized after a line break, for some tokenizers put a space before the start of a text."""
     lead = tokenizer.encode("\n", add_special_tokens=False).ids
-    if earlier or len(lead) < 2:
+    if not rules.tokenizes_in_context or len(lead) < 2:
         return (each.ids for each in pretrained.tokenize(tokenizer, texts, special=False))
     encodings = pretrained.tokenize(tokenizer, ["\n" + text for text in texts], special=False)
     return (each.ids[len(lead) :] if each.ids[: len(lead)] == lead else each.ids for each in encodings)

@@ -21,28 +21,17 @@ Cache = dict[nn.Module, Tensor]  # an attention layer's keys and values so far
 class Layout:
     """Where the real tokens of a padded batch are; moves features between the two shapes."""
 
-    def __init__(self, ids: Tensor) -> None:
+    def __init__(self, ids: Tensor, static: bool) -> None:
         self.real = ids != PAD
-        self.places = self.real.flatten().nonzero().squeeze(1)
+        self.places = None if static else self.real.flatten().nonzero().squeeze(1)  # None keeps the padding too
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.places)
+        flat = padded.flatten(0, 1)
+        return flat if self.places is None else flat.index_select(0, self.places)
 
     def pad(self, packed: Tensor) -> Tensor:
-        padded = packed.new_zeros(self.real.numel(), packed.shape[1])
-        return padded.index_copy_(0, self.places, packed).unflatten(0, self.real.shape)
-
-
-class StaticLayout(Layout):
-    """Keeps the padding among the tokens."""
-
-    def __init__(self, ids: Tensor) -> None:
-        self.real = ids != PAD
-
-    def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1)
-
-    def pad(self, packed: Tensor) -> Tensor:
+        if self.places is not None:
+            packed = packed.new_zeros(self.real.numel(), packed.shape[1]).index_copy_(0, self.places, packed)
         return packed.unflatten(0, self.real.shape)
 
 
@@ -115,7 +104,7 @@ class EncoderDecoder(nn.Module):
         return self.decode(target, *self.encode(source, static), cache={}, position=0)
 
     def encode(self, source: Tensor, static: bool = False) -> tuple[Tensor, Layout]:
-        layout = StaticLayout(source) if static else Layout(source)
+        layout = Layout(source, static)
         embedded = self.source_embedding(source)
         windows = F.pad(embedded, (0, 0, NEIGHBOURS // 2, NEIGHBOURS // 2)).unfold(1, NEIGHBOURS, 1)
         x = layout.pack(add_positions(embedded, 0)) + self.neighbours(layout.pack(windows).flatten(1))
@@ -124,7 +113,7 @@ class EncoderDecoder(nn.Module):
         return self.encoder_norm(x), layout
 
     def decode(self, target: Tensor, memory: Tensor, source: Layout, cache: Cache, position: int) -> Tensor:
-        layout = type(source)(target)
+        layout = Layout(target, static=source.places is None)
         x = layout.pack(add_positions(self.target_embedding(target), position))
         for block in self.decoder:
             x = cast(Block, block).decode(x, layout, memory, source, cache)

@@ -11,6 +11,7 @@ from torch import Tensor
 from trueloop import messages
 from trueloop.language import chat
 from trueloop.optional import require
+from trueloop.rules.texts import LanguageRules
 
 # Of the usual distance between two tokens' rows. SmolLM2's end of a turn is 0.02 from a twin, and 0.15 once tuned.
 NEAR_A_TWIN, NEAR_THE_MEAN = 0.1, 0.25
@@ -26,7 +27,7 @@ def check_options(cfg: Any) -> None:
 
 def add_adapters(model: Any, cfg: Any, meta: dict | None = None) -> Any:
     """Given the `meta`, the rows of special tokens that the model has never learned to write are trained too."""
-    tokens = chat.special_tokens(meta) if meta and cfg.run_format > 2 else []
+    tokens = chat.special_tokens(meta) if meta and LanguageRules.of(cfg).learns_special_tokens else []
     peft = require("peft")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)
     modules = cfg.lora_modules or usual or ["all-linear"]

@@ -52,7 +52,8 @@ def merge(run: Path, folder: Path, use: str = "best", model_name: str | None = N
         with pretrained.library(cfg.model):
             model.save_pretrained(draft)
         pretrained.export_tokenizer(draft, cfg, meta)
-        write_json(draft / "meta.json", {"trained": meta.get("trained", [])})  # for a run that starts from it
+        # A run that starts from it asks what it was trained on.
+        write_json(draft / "meta.json", {name: meta[name] for name in ("digest", "trained") if name in meta})
         for file in draft.glob("*.safetensors"):  # safetensors writes for the owner alone
             shutil.copymode(draft / "config.json", file)
         draft.rename(folder)

@@ -1,6 +1,5 @@
 """Read plain text, and hold out whole stretches of it, since neighbouring passages have too much in common."""
 
-import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +12,12 @@ from trueloop.base.files import digest
 from trueloop.encoding import read_text
 from trueloop.language.turns import holds_messages
 from trueloop.messages import flag, log, require, warn
-from trueloop.tables.table import TableOptions, count, is_before_format_3, tidy
+from trueloop.rules.texts import TextRules
+from trueloop.tables.table import TableOptions, count, tidy
 from trueloop.tasklib import splits
 from trueloop.tasklib.splits import SplitOptions, keys_of
 from trueloop.text.code_pages import CodePages
+from trueloop.text.held_out import cut
 
 MOST_BYTES = 1 << 30  # the text is held in memory, beside its tokens
 SENTENCE = re.compile(r"[^\s.!?。][^\n.!?。]{19,}")  # or a line; shorter ones recur by chance
@@ -47,9 +48,6 @@ class Passages:
     def take(self, rows: np.ndarray) -> "Passages":
         return replace(self, spans=self.spans[rows], keys=self.keys[rows])
 
-    def text(self) -> str:
-        return "".join(self.whole[start:end] for start, end in self.spans.tolist())
-
 
 def read(cfg: Any) -> tuple[dict[str, str], dict[str, Any]]:
     """The text of each split, and facts for meta."""
@@ -60,45 +58,35 @@ def read(cfg: Any) -> tuple[dict[str, str], dict[str, Any]]:
     code_pages = CodePages(cfg)
     texts = {split: read_file(file, code_pages) for split, file in files.items()}
     log.info(f"{cfg.data}: read {count(len(texts['train']), 'character')} of plain text")
-    if is_before_format_3(cfg):
-        return cut(texts, cfg), code_pages.as_meta()
+    if not TextRules.of(cfg).held_out_text_is_new:
+        return cut(texts, cfg, only), code_pages.as_meta()
     for split, text in texts.items():
         is_table = holds_messages(text[:10_000]) or RECORD.match(text[:10_000])
         require(not is_table, f"{files[split]} holds JSON records, not plain text; end its name with .jsonl")
     if splits.is_training(cfg):
         splits.check_options({split: SimpleNamespace(source=file) for split, file in files.items()}, cfg)
-    found = new_passages(cut(texts, cfg), files, cfg)
-    return {split: passages.text() for split, passages in found.items()}, code_pages.as_meta() | found.facts
+    found = new_passages(cut(texts, cfg, only, boundary), files, cfg)
+    texts = {split: only(passages.whole, passages.spans.tolist()) for split, passages in found.items()}
+    return texts, code_pages.as_meta() | found.facts
 
 
 def read_file(name: str, code_pages: CodePages) -> str:
     path = Path(name).expanduser()
     size = path.stat().st_size
     require(
-        size <= MOST_BYTES or is_before_format_3(code_pages.cfg),
+        size <= MOST_BYTES or not TextRules.of(code_pages.cfg).refuses_faults,
         f"{name} has {size:,} bytes; the limit for plain text is {MOST_BYTES:,}, so give a part of it",
     )
     return read_text(path, code_pages.encoding(path, digest(path)))
 
 
-def cut(texts: dict[str, str], cfg: Any) -> dict[str, str]:
-    """The splits that are missing come from the end. A fold is one of the equal stretches before the test split."""
-    texts, size = dict(texts), len(texts["train"])
-    for split, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
-        text = texts["train"]
-        if split == "val" and getattr(cfg, "folds", None) and not cfg.new_data:
-            start, end = (boundary(text, len(text) * part // cfg.folds, cfg) for part in (cfg.fold, cfg.fold + 1))
-        elif fraction and split not in texts:
-            start, end = boundary(text, max(0, len(text) - math.ceil(size * fraction)), cfg), len(text)
-        else:
-            continue
-        texts["train"], texts[split] = text[:start] + text[end:], text[start:end]
-    return texts
+def only(text: str, spans: list[list[int]]) -> str:
+    return "".join(text[start:end] for start, end in spans)
 
 
-def boundary(text: str, place: int, cfg: Any) -> int:
+def boundary(text: str, place: int) -> int:
     """The start of the sentence at this place, if it is near. The half of a trained sentence would look new."""
-    if is_before_format_3(cfg) or place == len(text):
+    if place == len(text):
         return place
     return max((found.end() for found in BREAK.finditer(text, max(place - 1000, 0), place)), default=place)
 

@@ -22,11 +22,15 @@ from torch import nn
 from trueloop import messages
 from trueloop.base.files import read_json
 from trueloop.optional import require
+from trueloop.rules.tables import TableRules
+from trueloop.rules.texts import LanguageRules
 from trueloop.tables.table import listing, log
+from trueloop.tasklib.warm_start import cannot_tell
 
 TEXTS_AT_ONCE = 1000  # a tokenizer's output takes far more memory than the ids that are kept
 CHARACTERS_A_TOKEN = 100  # at most; text beyond that is cut before it is tokenized
 KERNEL_FETCHERS = {"mra", "rwkv", "yoso"}  # on a GPU these fetch a kernel, whatever they are told
+say_once = functools.cache(log.info)  # the loop builds the model again for each export
 
 
 @contextmanager
@@ -87,9 +91,12 @@ def describe(name: str, **changes: Any) -> dict[str, Any]:
 def for_splitting(cfg: Any) -> Any:
     """A --model that one of our runs wrote has seen that run's rows, so the split is made as for a warm start."""
     path = Path(cfg.model, "meta.json").expanduser()
-    if cfg.meta or cfg.run_format < 3 or not path.is_file():
+    if cfg.meta or not LanguageRules.of(cfg).knows_rows_of_model or not path.is_file():
         return cfg
-    return SimpleNamespace(**vars(cfg) | {"meta": {"trained": read_json(path).get("trained", [])}, "warm_start": True})
+    meta = read_json(path)
+    if "digest" in meta and "trained" not in meta and TableRules.of(cfg).finds_unrecorded_rows and not cfg.split_copies:
+        raise cannot_tell(f"--model {cfg.model}")
+    return SimpleNamespace(**vars(cfg) | {"meta": {"trained": meta.get("trained", [])}, "warm_start": True})
 
 
 def build(auto_class: str, cfg: Any, described: dict[str, Any], frozen: bool = False) -> Any:
@@ -97,7 +104,7 @@ def build(auto_class: str, cfg: Any, described: dict[str, Any], frozen: bool = F
 
     A `frozen` model's weights are not in the run folder, so it always gets them.
     """
-    refuse_fetched_code(described["config"], cfg)
+    refuse_fetched_code(described["config"], cfg)  # in any run, since a folder may claim to be an old one
     with library(cfg.model) as transformers:
         config = transformers.AutoConfig.for_model(**without_kernels(described["config"]))
         kind = getattr(transformers, auto_class)
@@ -114,7 +121,7 @@ def build(auto_class: str, cfg: Any, described: dict[str, Any], frozen: bool = F
             weights_only=True,
         )
     fresh = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if cfg.run_format > 2:
+    if LanguageRules.of(cfg).refuses_faults:
         require_whole(model, fresh, sorted(report["unexpected_keys"]), cfg.model)
     if fresh:
         say_once(f"{cfg.model} has no weights that fit {listing(fresh, 4)}; they start at random")
@@ -137,7 +144,7 @@ def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_fetched_code(settings: dict[str, Any], cfg: Any) -> None:
     fetches = settings["model_type"] in KERNEL_FETCHERS and torch.cuda.is_available()
-    if (fetches or settings.get("quantization_config")) and cfg.run_format > 2 and not wants_kernels():
+    if (fetches or settings.get("quantization_config")) and not wants_kernels():
         kind = settings["model_type"] if fetches else "quantized"
         raise ValueError(
             f"--model {cfg.model} is a {kind} model, which may fetch and run code from the Hub; "
@@ -152,22 +159,10 @@ def require_whole(model: Any, fresh: list[str], unused: list[str], name: str) ->
     stacks = [f"{key}." for key, module in model.base_model.named_modules() if isinstance(module, nn.ModuleList)]
     spare = [key for key in unused if key.removeprefix(body).startswith(tuple(stacks)) and key.endswith(".weight")]
     found = f", but has {listing(unused, 1)}" if unused else ""
-    problem = (
-        f"has no weights that fit {listing(lost, 2)}{found}"
-        if lost
-        else f"has the weights {listing(spare, 2)} to spare"
-    )
-    messages.require(
-        not lost and not spare,
-        f"--model {name} {problem}; give a model of the kind that this task needs, saved by save_pretrained "
-        "outside any wrapper and beside its own config.json",
-    )
-
-
-@functools.cache
-def say_once(message: str) -> None:
-    """The loop builds the model again for each export."""
-    log.info(message)
+    fix = "give a model of the kind that this task needs, "
+    fix += "saved by save_pretrained outside any wrapper and beside its own config.json"
+    messages.require(not lost, f"--model {name} has no weights that fit {listing(lost, 2)}{found}; {fix}")
+    messages.require(not spare, f"--model {name} has the weights {listing(spare, 2)} to spare; {fix}")
 
 
 def is_among(model: Any, model_types: set[str]) -> bool:
@@ -180,8 +175,7 @@ def is_among(model: Any, model_types: set[str]) -> bool:
 def freeze_lower_layers(model: nn.Module, share: float) -> None:
     """Freeze the embeddings and this share of the layers above them, which then need no backward pass."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    if not stacks:
-        raise ValueError(f"{type(model).__name__} has no list of layers to freeze; set --frozen 0")
+    messages.require(stacks, f"{type(model).__name__} has no list of layers to freeze; set --frozen 0")
     layers = max(stacks, key=lambda stack: len(list(stack.parameters())))
     first_trained = next(layers[int(share * len(layers))].parameters())
     for parameter in itertools.takewhile(lambda each: each is not first_trained, model.parameters()):
@@ -201,9 +195,9 @@ def tokenize(tokenizer: Any, texts: Sequence[str], special: bool = True) -> Iter
         yield from tokenizer.encode_batch_fast(texts[start : start + TEXTS_AT_ONCE], add_special_tokens=special)
 
 
-def reach(tokens: int, earlier: bool) -> int:
-    """How many characters can matter to a row of so many tokens. Runs of an `earlier` format read all."""
-    return sys.maxsize if earlier else tokens * CHARACTERS_A_TOKEN
+def reach(tokens: int, whole: bool) -> int:
+    """How many characters can matter to a row of so many tokens. A run that tokenizes texts `whole` reads all."""
+    return sys.maxsize if whole else tokens * CHARACTERS_A_TOKEN
 
 
 def export(model: Any, folder: Path, cfg: Any, meta: dict) -> None:

@@ -9,9 +9,10 @@ from trueloop.language import conversations, corpus, plain_text
 from trueloop.language.chat import Template
 from trueloop.language.conversations import Conversation
 from trueloop.messages import require
+from trueloop.rules.texts import LanguageRules
 from trueloop.tables.frames import from_frame
 from trueloop.tables.reader import Table, read_table
-from trueloop.tables.table import fold, is_before_format_3
+from trueloop.tables.table import fold
 from trueloop.text.code_pages import CodePages
 
 
@@ -58,20 +59,20 @@ def tokenize(asked: Table | list[str], tokenizer: Any, cfg: Any, meta: dict) -> 
         template = Template(meta["model"], meta["chat"])
         return [template.prompt(conversation) for conversation in as_conversations(asked, cfg, meta)]
     texts, end = asked.text(column(meta)) if isinstance(asked, Table) else asked, meta["model"]["end_token"]
-    if meta["columns"] and not is_before_format_3(cfg):
+    if meta["columns"] and LanguageRules.of(cfg).tokenizes_in_context:
         texts = corpus.unwrapped(tokenizer, texts, end)
     return list(corpus.tokenize_prompts(tokenizer, texts, ending(cfg, meta), end))
 
 
 def as_conversations(asked: Table | list[str], cfg: Any, meta: dict) -> list[Conversation]:
     if not isinstance(asked, Table):
-        return [conversations.question(text) for text in asked]
-    earlier, trained_on = is_before_format_3(cfg), meta["columns"].get("question")
+        return [Conversation([{"role": "user", "content": text}]) for text in asked]
+    rules, trained_on = LanguageRules.of(cfg), meta["columns"].get("question")
     own_column = cfg.messages if cfg.messages in asked.names else None
     found = {"question": asked.find(trained_on)} if trained_on and fold(trained_on) in map(fold, asked.names) else {}
     if found := found or conversations.find_columns(asked, own_column, answered=False):
-        return [conversation.unanswered() for conversation in conversations.read(asked, found, earlier)]
+        return [conversation.unanswered() for conversation in conversations.read(asked, found, rules)]
     prompt = asked.find("prompt", "or messages, or instruction")
-    if earlier:
+    if not rules.reads_all_of_a_chat:
         return as_conversations(asked.text(prompt), cfg, meta)
-    return conversations.read(asked, {"question": prompt})
+    return conversations.read(asked, {"question": prompt}, rules)

@@ -7,19 +7,19 @@ import numpy as np
 from torch import Tensor
 
 from trueloop.messages import require
-from trueloop.tables.features import measured_in
-from trueloop.tables.numeric import MOST_NUMBERED_CLASSES, to_numbers, without_unit
-from trueloop.tables.table import Table, is_before_format_3
-from trueloop.tables.target import NOT_A_NUMBER, is_numbered
+from trueloop.rules.texts import LanguageRules
+from trueloop.tables.numeric import MOST_NUMBERED_CLASSES
+from trueloop.tables.table import Table
+from trueloop.tables.target import is_numbered, quantities
 
 
 def is_quantity(table: Table, target: str, cfg: Any) -> bool:
     """Fractions are, and a few whole numbers are classes. Many could be scores or the numbers of classes."""
-    if cfg.problem or is_before_format_3(cfg):
+    if cfg.problem or not LanguageRules.of(cfg).finds_ratings:
         return cfg.problem == "regression"
-    if not is_numbered(table, target, as_for_tabular(cfg)):
+    if not is_numbered(table, target, SimpleNamespace(problem="auto", categorical=None)):
         return False
-    values = np.unique(numbers(table, target, cfg)[0])
+    values = np.unique(quantities(table, target, cfg)[0])
     values = values[~np.isnan(values)]
     has_fractions = bool((values % 1).any())
     require(
@@ -30,19 +30,9 @@ def is_quantity(table: Table, target: str, cfg: Any) -> bool:
     return has_fractions
 
 
-def as_for_tabular(cfg: Any) -> Any:
-    return SimpleNamespace(**vars(cfg) | {"problem": "auto", "categorical": None, "numeric": None})
-
-
-def numbers(table: Table, target: str, cfg: Any) -> tuple[np.ndarray, str]:
-    """The column's values, and the unit that follows each."""
-    unit = measured_in(table, target, as_for_tabular(cfg), is_number=True)
-    return to_numbers(without_unit(table, target, unit), target, cfg, NOT_A_NUMBER), unit
-
-
 def plan(table: Table, target: str, cfg: Any) -> dict[str, Any]:
     """For meta, from the training rows."""
-    values, unit = numbers(table, target, cfg)
+    values, unit = quantities(table, target, cfg)
     return {"mean": float(values.mean()), "std": float(values.std()) or 1.0, "unit": unit}
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from trueloop.messages import require
+from trueloop.rules.texts import LanguageRules
 
 Message = dict[str, Any]
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemini's words
@@ -40,8 +41,7 @@ def without_nulls(value: Any, depth: int = 64) -> Any:
     return [without_nulls(each, depth - 1) for each in value] if depth and isinstance(value, list) else value
 
 
-def parse(item: Any, where: str, earlier: bool = False) -> Message:
-    """For a run of an `earlier` format, only the role and the content are put in order."""
+def parse(item: Any, where: str, rules: LanguageRules) -> Message:
     shape = f"{where}: each message needs a role and a content, as in {EXAMPLE}"
     item = decoded(item, dict, shape)
     message = {name: value for name, value in item.items() if value is not None}
@@ -50,8 +50,11 @@ def parse(item: Any, where: str, earlier: bool = False) -> Message:
     role = ROLES.get(role, role)
     require(role in KNOWN_ROLES, f"{where}: the role {role!r} is unknown; use system, user, assistant or tool")
     content = message.pop("value", message.get("content", ""))
-    if earlier:
+    if not rules.reads_all_of_a_chat:
         return message | {"role": role, "content": text_content(content, where)}
+    if rules.reads_any_text_part:
+        content = list(map(with_text, content)) if isinstance(content, list) else content
+        message |= {"loss": message.pop("loss_weight")} if "loss_weight" in message else {}
     if role == "function_call":  # ShareGPT's turn for a call
         return answer({"function_call": content} | message, "", where)
     if role == "assistant":
@@ -109,6 +112,14 @@ def text_content(content: Any, where: str) -> str:
     texts = list(map(part_text, content if isinstance(content, list) else [None]))
     require(None not in texts, f"{where}: a message holds something other than text; remove that part")
     return "".join(map(str, texts))
+
+
+def with_text(part: Any) -> Any:
+    """A part of words, with those under "text". Files also have them under "value" or "content", or a level down."""
+    if not isinstance(part, dict) or not (is_thought(part) or str(part.get("type")).split("_")[-1] == "text"):
+        return part
+    words = next((part[name] for name in ("text", "value", "content") if part.get(name) is not None), None)
+    return part | {"text": words.get("value") if isinstance(words, dict) else words}
 
 
 def part_text(part: Any) -> Any:

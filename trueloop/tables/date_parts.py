@@ -12,7 +12,7 @@ from trueloop.tables.table import Table, fold
 
 PARTS = ("year", "month", "day", "hour", "minute", "second")
 SHORT_NAMES = {"yr": "year", "mo": "month", "mon": "month", "mnth": "month", "dy": "day", "hr": "hour"}
-SPELLINGS = {"year": r"[12]\d{3}", "month": rf"\d\d?|{MONTH}"}  # the others have one or two digits
+SPELLINGS = dict.fromkeys(PARTS, r"\d\d?") | {"year": r"[12]\d{3}", "month": rf"\d\d?|{MONTH}"}
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 CLOCK_LIMITS = {"hour": 24, "minute": 59, "second": 59}  # meters count the hours from 1 to 24
 
@@ -28,15 +28,11 @@ def find_parts(table: Table, first: str) -> list[str]:
     columns = {part_of(name): name for name in reversed(table.names)}
     found = []
     for part in PARTS[PARTS.index(first) :]:
-        if part not in columns or not holds(table, columns[part], part):
+        pattern = rf"(?:{SPELLINGS[part]})(?:[.,]0)?"
+        if part not in columns or matches(table.frame[columns[part]].str.strip(), pattern).mean() <= 0.5:
             break
         found.append(columns[part])
     return found
-
-
-def holds(table: Table, name: str, part: str) -> bool:
-    spelling = SPELLINGS.get(part, r"\d\d?")
-    return bool(matches(table.frame[name].str.strip(), rf"(?:{spelling})(?:[.,]0)?").mean() > 0.5)
 
 
 def are_parts(names: list[str]) -> bool:

@@ -17,7 +17,10 @@ TIME_OF_DAY = rf"(?:(?:T|,? +){CLOCK}{ZONE}?)?"
 YEAR_FIRST = r"\d{4}(?:[-/.]\d\d?[-/.]\d\d?|[-/]\d\d|-?Q[1-4])"
 IN_WORDS = rf"(?:[A-Za-z]+,? )?(?:(?:\d\d?\.?[ -])?{MONTH}[ -]|{MONTH} \d\d?,? )\d{{4}}|\d\d?[ -]{MONTH}[ -]\d\d"
 IN_ANY_ORDER = r"(\d\d?)([-/.])(\d\d?)[-/.](\d{4}|\d\d)"
+LONG_YEAR = r".*\d{4}.*"
 DATE = rf"(?:{YEAR_FIRST}|{IN_WORDS}|{IN_ANY_ORDER}){TIME_OF_DAY}"
+LATEST_SHORT_YEAR = 2049  # a column that ends in '50 or later is of the last century
+SAMPLE_ROWS = 2000
 
 
 def date_share(table: Table, name: str, pattern: str = DATE) -> float:
@@ -29,7 +32,7 @@ def date_share(table: Table, name: str, pattern: str = DATE) -> float:
 
 def plain(table: Table, name: str) -> pd.Series:
     cells = table.frame[name].str.replace("[\u00a0\u202f]", " ", regex=True).str.strip().str.lstrip("'")
-    return respell(cells) if table.run_format > 2 else cells
+    return respell(cells) if table.rules.reads_rare_times else cells
 
 
 def date_order(table: Table, name: str, cfg: Any, usual: str = "") -> str:
@@ -61,31 +64,49 @@ def report_order(name: str, order: str) -> None:
         log.info(f"column {name!r}: read as with --date-order {order}")
 
 
-def to_times(table: Table, name: str, order: str, mend: str = "mend it") -> pd.DatetimeIndex:
-    """The column as times, NaT for blanks. Those with offsets are moved to the latest one's offset."""
+def to_times(table: Table, name: str, order: str, mend: str = "mend it", last_year: int = 0) -> pd.DatetimeIndex:
+    """The column as times, NaT for blanks. Those with offsets are moved to the latest one's offset.
+
+    A year of two digits lies in the hundred that end with `last_year`.
+    """
     cells = plain(table, name)
     blank = missing(cells)
     refuse(table, name, ~blank & ~matches(cells, DATE), f"is not a date; {mend}")
     zoned = matches(cells, f".*{CLOCK}{ZONE}")
     if zoned.any():
         refuse(table, name, ~blank & ~zoned, "has no time zone, but others in its column have one; mend it")
-    has_short_years = not matches(cells, r".*\d{4}.*").any()
+    is_short = ~matches(cells, LONG_YEAR)
     cells = year_first(cells.mask(blank, ""), order)
-    if table.run_format > 2:  # the general parser would choose the century by today's date
+    if table.rules.reads_rare_times:  # the general parser would choose the century by today's date
         cells = cells.str.replace(rf"^(\d\d?)[ -]({MONTH})[ -](69|[7-9]\d)\b", r"\1 \2 19\3", regex=True)
         cells = cells.str.replace(rf"^(\d\d?)[ -]({MONTH})[ -](\d\d)\b", r"\1 \2 20\3", regex=True)
     times = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     others = times.isna().to_numpy() & ~blank
     if others.any():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the slow, general parser is meant here
+        with warnings.catch_warnings(action="ignore"):  # the slow, general parser is meant here
             times[others] = pd.to_datetime(cells[others], format="mixed", errors="coerce", utc=True)
     misread = matches(cells, r"\d{4}[-/.](?:1[3-9]|[2-9]\d).*")  # that parser would swap day and month
     refuse(table, name, (times.isna().to_numpy() & ~blank) | misread, f"is not a real date; {mend}")
-    if table.run_format > 2 and has_short_years:
+    if last_year and is_short.any():
+        for years, moves in ((-100, times.dt.year > last_year), (100, times.dt.year <= last_year - 100)):
+            times[is_short & moves] += pd.DateOffset(years=years)
+    elif table.rules.reads_rare_times and is_short.all():
         times = in_one_century(times)
     zone = pd.Timestamp(cells.iloc[np.argmax(times.array.asi8)]).tz if zoned.any() else None
     return pd.DatetimeIndex(times).tz_convert(zone)
+
+
+def find_last_year(table: Table, name: str, order: str, mend: str) -> int:
+    """For `to_times`: the hundred years that have the column's own in their middle."""
+    sample = table.take(slice(None, None, 1 + len(table) // SAMPLE_ROWS))
+    written = sample.frame[name].str.extract(r"([12]\d{3})")[0].dropna().astype(int)
+    if len(written) or missing(sample.frame[name]).all():
+        return int(written.min() + written.max()) // 2 + 50 if len(written) else LATEST_SHORT_YEAR
+    years = np.unique(to_times(sample, name, order, mend, LATEST_SHORT_YEAR).year.dropna()).astype(int)
+    gaps = np.diff(years, append=years[0] + 100)  # the years end where the longest gap begins
+    last_year = int(years[gaps.argmax()] + gaps.max() // 2)
+    log.info(f"column {name!r}: two-digit years are {last_year - 99} to {last_year}; if not, write four digits")
+    return last_year
 
 
 def in_one_century(times: pd.Series) -> pd.Series:

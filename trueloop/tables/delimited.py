@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from trueloop.rules.tables import TableRules
 from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
 from trueloop.tables.limits import MAX_COLUMNS, MAX_ROW_CHARS, too_long
 from trueloop.tables.numeric import MARKS, settle_decimal_mark
@@ -21,12 +22,9 @@ DELIMITER_NAMES = {"tab": "\t", "space": " "}
 LIKELY_MARKS = {",": ".", ";": ","}  # the decimal mark that goes with a delimiter
 
 
-def read_delimited(
-    text: str, source: str, cfg: Any, expect: Sequence[str], usual: Mapping[str, str] | None = None
-) -> Table:
+def read_delimited(text: str, source: str, cfg: Any, expect: Sequence[str], usual: Mapping[str, str]) -> Table:
     """`usual` is the `reading` of the training data, which decides what this file leaves open."""
     csv.field_size_limit(MAX_ROW_CHARS)
-    usual = usual or {}
     delimiter = as_character(cfg.delimiter)
     if len(delimiter) > 1 or delimiter in ('"', "\n", "\r"):
         raise ValueError(f"--delimiter {cfg.delimiter!r} cannot separate fields; give one character, tab or space")
@@ -37,7 +35,8 @@ def read_delimited(
     quoted = uses_quotes(text, source, delimiter, cfg, usual)
     table = table_from_rows(parse(text, source, delimiter, quoted), source, "line", cfg, expect)
     # Where semicolons separate fields, 1.234 may well be a thousand and more.
-    mark, matters = settle_decimal_mark(table, point_is_usual=delimiter != ";", usual=usual_mark(delimiter, usual))
+    doubts = TableRules.of(cfg).points_may_mark_thousands and delimiter != ","
+    mark, matters = settle_decimal_mark(table, delimiter != ";", usual_mark(delimiter, usual), doubts)
     decimal = cfg.decimal if cfg.decimal != "auto" else name_of(mark, MARKS)
     reading = {
         "delimiter": "" if delimiter == NO_DELIMITER else name_of(delimiter, DELIMITER_NAMES),
@@ -97,9 +96,8 @@ def records(text: str, source: str, **dialect: Any) -> Iterator[Row]:
 
 
 def parse(text: str, source: str, delimiter: str, quoted: bool) -> Iterator[Row]:
-    padded = delimiter == " " or re.search(
-        rf'{re.escape(delimiter)} +"[^"\n]*"({re.escape(delimiter)} |$)', text[:10_000], re.M
-    )
+    between = re.escape(delimiter)
+    padded = delimiter == " " or re.search(rf'{between} +"[^"\n]*"({between} |$)', text[:10_000], re.M)
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     skips_spaces = bool(padded) and quoted
     return records(text, source, delimiter=delimiter, quoting=quoting, skipinitialspace=skips_spaces, strict=True)

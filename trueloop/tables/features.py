@@ -6,27 +6,23 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from trueloop.classification import label_order, look_up, loosely
-from trueloop.tables.dates import date_order, date_share, report_order, to_times
-from trueloop.tables.groups import label_keys
-from trueloop.tables.numeric import (
-    MOST_NUMBERED_CLASSES,
-    MOSTLY,
-    is_quantity,
-    matches,
-    number_share,
-    to_numbers,
-    unit_of,
-    without_unit,
-)
-from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, is_format_1, listing, log
+from trueloop.messages import log, require
+from trueloop.tables import numeric
+from trueloop.tables.date_parts import part_of
+from trueloop.tables.dates import date_order, date_share, find_last_year, report_order, to_times
+from trueloop.tables.groups import has_id_name, label_keys, words_of
+from trueloop.tables.numeric import MOST_NUMBERED_CLASSES, MOSTLY
+from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, listing
 from trueloop.tasklib.keys import keys_of
 
 MAX_CATEGORIES = 10_000  # of a column; rarer ones count as unseen
 ID_NAME = re.compile(r"(.* )?(id|uuid|key)|index|idx|row( number)?|no\.?|nr\.?|#|unnamed:? \d+")
+MEND = "mend it, or give the column to --categorical or --ignore"
 KINDS = ("number", "date", "category")
 
 
@@ -38,9 +34,9 @@ def choose_columns(table: Table, whole: Table, target: str, cfg: Any, group: str
             if chosen.setdefault(name, kind) != kind:
                 raise ValueError(f"{name!r} is given to two of --ignore, --categorical and --numeric; pick one")
     chosen.setdefault(group, "--group")  # the ids of held-out rows are new, so they could only mislead
-    units = {name: measured_in(table, name, cfg, chosen.get(name) == "number") for name in table.names}
+    units = {name: numeric.unit_of(table, name, chosen.get(name) == "number") for name in table.names}
     kinds = {
-        name: chosen.get(name) or ("number" if units[name] else infer_kind(table, name))
+        name: chosen.get(name) or ("number" if units[name] else infer_kind(table, name, target))
         for name in table.names
         if name != target
     }
@@ -59,41 +55,47 @@ def plan_columns(train: Table, whole: Table, target: str, cfg: Any, chosen: list
     return [plan | fit_column(train, plan, cfg) for plan in chosen or choose_columns(train, whole, target, cfg)]
 
 
-def measured_in(table: Table, name: str, cfg: Any, is_number: bool = False) -> str:
-    """The unit of a column of quantities such as `50.5 kg`. A few values, as `36 months`, are rather categories."""
-    if is_format_1(cfg) or not (is_number or table.frame[name].nunique() > MOST_NUMBERED_CLASSES):
-        return ""
-    return unit_of(table, name)
-
-
-def infer_kind(table: Table, name: str) -> str:
+def infer_kind(table: Table, name: str, target: str = "") -> str:
     """One of KINDS, or the reason to leave the column out."""
     cells = table.frame[name].str.strip()
     values = cells[cells != ""]
-    distinct, share = values.nunique(), number_share(table, name)
-    if cells.nunique() == 1:
+    distinct, share = values.nunique(), numeric.number_share(table, name)
+    if distinct + (len(values) < len(cells)) == 1:
         return "one value in all training rows"
     all_differ = distinct > 0.95 * len(values) and distinct >= 10
-    if share > 0 and matches(values, r"\d{1,18}").all():
-        named_id = ID_NAME.fullmatch(fold(re.sub(r"(?<=[a-z])I[dD]$", " id", name)))
-        numbers = values.astype("int64")
-        counts_rows = numbers.is_monotonic_increasing and numbers.iloc[-1] < 2 * len(numbers)
-        if all_differ and (named_id or counts_rows):
+    if share == 1 and table.rules.ids_are_observed:
+        values = numeric.as_digits(values, table.decimal)
+    if share > 0 and numeric.matches(values, r"\d{1,18}").all():
+        may_be_id = ID_NAME.fullmatch(words_of(table, name))
+        named_id = has_id_name(table, name) if table.rules.ids_are_observed else may_be_id  # NO is a gas too
+        if all_differ and (may_be_id or named_id or counts_rows(table, name, values.astype("int64"), target)):
             return "an id; --numeric keeps it"
-        if named_id or matches(values, r"0\d{3,}").any():  # codes, such as the postcode 01067
+        if named_id or numeric.matches(values, r"0\d{3,}").any():  # codes, such as the postcode 01067
             return "category"
-    if share == 1 or (share >= MOSTLY and distinct > 10) or (share > 0 and is_quantity(table, name)):
+    if share == 1 or (share >= MOSTLY and distinct > 10) or (share > 0 and numeric.is_quantity(table, name)):
         return "number"
     if date_share(table, name) >= MOSTLY:
         return "date"
     return "an id or free text; --categorical keeps it" if all_differ else "category"
 
 
+def counts_rows(table: Table, name: str, numbers: pd.Series, target: str) -> bool:
+    """They skip hardly a number; or they rise through a table that is sorted by its classes, and give those away."""
+    if not table.rules.ids_are_observed:
+        return numbers.is_monotonic_increasing and numbers.iloc[-1] < 2 * len(numbers)
+    if numbers.max() - numbers.min() < 1.1 * len(numbers):
+        return not part_of(name)  # but so do years
+    classes = pd.factorize(table.frame[target or name])[0]
+    return numbers.is_monotonic_increasing and (np.diff(classes) >= 0).all() and classes[-1] < MOST_NUMBERED_CLASSES
+
+
 def choose_reading(whole: Table, name: str, kind: str, unit: str, cfg: Any) -> dict:
-    plan = {"name": name, "kind": kind}
+    plan: dict[str, Any] = {"name": name, "kind": kind}
     if kind == "date":
         plan["order"] = date_order(whole, name, cfg)
         report_order(name, plan["order"])
+        if whole.rules.centuries_are_kept:
+            plan["last_year"] = find_last_year(whole, name, plan["order"], MEND)
     if unit and kind != "category":
         plan["unit"] = unit
         log.info(f"column {name!r}: numbers with the unit {unit!r} (--categorical)")
@@ -103,41 +105,53 @@ def choose_reading(whole: Table, name: str, kind: str, unit: str, cfg: Any) -> d
 def fit_column(train: Table, plan: dict, cfg: Any) -> dict:
     name = plan["name"]
     if plan["kind"] == "category":
-        counts = Counter(train.labels(name))
+        counts = Counter(in_one_case(train.labels(name), train, name, cfg))
         common = [label for label, times in counts.most_common(MAX_CATEGORIES) if times > 1 or len(counts) <= 100]
         return {"categories": sorted(common, key=label_order)}
     values = read_values(train, plan, cfg)[0]
     blanks = bool(np.isnan(values).any())  # then being blank is an input of its own
     values = values[~np.isnan(values)]
-    if len(values) == 0:
-        raise ValueError(f"column {name!r} of {train.source} has no values in the training rows; --ignore it")
+    require(len(values), f"column {name!r} of {train.source} has no values in the training rows; --ignore it")
     low, middle, high = np.percentile(values, [5, 50, 95])
     scale = (high - low) / 3.3 or values.std() or 1.0  # a standard deviation that outliers do not inflate
     return {"blanks": blanks, "center": float(middle), "scale": float(scale)}
 
 
+def in_one_case(labels: list[str], table: Table, name: str, cfg: Any) -> list[str]:
+    """FEMALE and female get the commoner spelling. In codes such as AA, Aa and aa the case may mean something."""
+    counts = Counter(labels)
+    usual = {label.casefold(): label for label in sorted(counts, key=lambda label: (counts[label], label))}
+    words = [label for label in counts if label != usual[label.casefold()] and re.search(r"[^\W\d]{3}", label)]
+    as_written = name in map(table.find, getattr(cfg, "categorical", None) or [])
+    if not words or as_written or not table.rules.case_makes_no_category:
+        return labels
+    flag = " (--categorical)" if hasattr(cfg, "categorical") else ""
+    log.info(f"column {name!r}: the case of {listing(sorted(words), 3)} makes no other category{flag}")
+    return [usual[label.casefold()] for label in labels]
+
+
 def read_values(table: Table, plan: dict, cfg: Any) -> list[np.ndarray]:
     """A column's numbers, NaN where blank; for dates, days since 1970 and then their place in each cycle."""
     name = table.find(plan["name"])
-    mend = "mend it" if cfg.meta else "mend it, or give the column to --categorical or --ignore"
+    mend = "mend it" if cfg.meta else MEND
     if plan["kind"] == "number":
-        return [to_numbers(without_unit(table, name, plan.get("unit", "")), name, cfg, mend)]
-    times = to_times(table, name, date_order(table, name, cfg, plan["order"]), mend)
+        return [numeric.to_numbers(table, name, cfg, mend, plan.get("unit", ""))]
+    times = to_times(table, name, date_order(table, name, cfg, plan["order"]), mend, plan.get("last_year", 0))
     days = np.where(times.isna(), np.nan, times.asi8 / 86_400e6)
     turns = [2 * np.pi * days / period for period in (1, 7, 365.2425)]
     return [days, *np.sin(turns), *np.cos(turns)]
 
 
-def input_keys(table: Table, plans: list[dict], cfg: Any) -> np.ndarray:
-    """Equal for rows that give the model equal inputs, however a file spells them and orders its columns."""
-    return keys_of(*(column_keys(table, plan, cfg) for plan in sorted(plans, key=lambda plan: fold(plan["name"]))))
+def input_keys(table: Table, plans: list[dict], cfg: Any) -> list[np.ndarray]:
+    """What the model gets of each column, however a file spells its cells and orders its columns."""
+    return [column_keys(table, plan, cfg) for plan in sorted(plans, key=lambda plan: fold(plan["name"]))]
 
 
 def column_keys(table: Table, plan: dict, cfg: Any) -> np.ndarray:
     if plan["kind"] == "category":
         return label_keys(table.frame[table.find(plan["name"])], lambda label: str(loosely(label)))
     values = read_values(table, plan, cfg)[0]
-    return keys_of(values * 86_400e3 if plan["kind"] == "date" else values)  # a key keeps few decimals
+    return keys_of(values * 86_400e3) if plan["kind"] == "date" else values  # a key keeps few decimals
 
 
 def encode_columns(table: Table, plans: list[dict], cfg: Any, label: str) -> tuple[Tensor, Tensor]:

@@ -11,9 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trueloop.messages import log, require
 from trueloop.tables.limits import MAX_GROWTH, Filling, check_width
 from trueloop.tables.numeric import is_missing
-from trueloop.tables.table import Table, count, fold, is_position, listing, log, shorten, tidy
+from trueloop.tables.table import Table, count, fold, is_position, listing, shorten, tidy
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
@@ -27,8 +28,7 @@ TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 def table_from_rows(rows: Iterable[Row], source: str, unit: str, cfg: Any, expect: Sequence[str]) -> Table:
     rows = filled_rows(rows, source)
     head = list(islice(rows, HEAD_ROWS + (cfg.header_row or 0)))
-    if not head:
-        raise ValueError(f"{source} is empty")
+    require(head, f"{source} is empty")
     start, has_header = locate(head, source, cfg, [*expect, *(cfg.columns or [])])
     if start:
         log.info(f"{source}: left out {count(start, unit)} above the table (--header-row)")
@@ -62,8 +62,7 @@ def locate(head: list[Row], source: str, cfg: Any, expect: Sequence[str]) -> tup
         return 0, False
     if cfg.header_row is not None:
         lines = [line for line, _ in head]
-        if cfg.header_row not in lines:
-            raise ValueError(f"--header-row {cfg.header_row}: {source} has nothing there")
+        require(cfg.header_row in lines, f"--header-row {cfg.header_row}: {source} has nothing there")
         return lines.index(cfg.header_row), True
     rows = [cells for _, cells in head]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
@@ -144,10 +143,8 @@ def collect(rows: Iterator[Row], width: int) -> tuple[np.ndarray, list[pa.Array]
 
 def unique_names(header: list[str], source: str) -> list[str]:
     names = [name or f"unnamed {position}" for position, name in enumerate(header, 1)]
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise ValueError(
-            f"{source} has more than one column named {listing(repeated)}; rename them, or set --header-row"
-        )
+    twice = [name for name, times in Counter(names).items() if times > 1]
+    require(not twice, f"{source} has more than one column named {listing(twice)}; rename them, or set --header-row")
     return names
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trueloop.rules.tables import TableRules
+
 MAX_FILE_BYTES = 8 * 1024**3
 MAX_COLUMNS = 20_000
 MAX_ROW_CHARS = 10_000_000
@@ -25,24 +27,18 @@ def too_long(source: str, line: int) -> ValueError:
     return ValueError(f"{problem}; close any quote that is left open, or cut the row up")
 
 
-def has_limits(cfg: Any) -> bool:
-    """A run of format 1 or 2 began before most of them, and must still get at its data."""
-    return getattr(cfg, "run_format", 3) > 2
-
-
 class Unpacking:
     """Counts the bytes that a compressed file gives."""
 
     def __init__(self, source: str, packed: int, cfg: Any, fix: str, most: float = math.inf) -> None:
         self.source, self.fix, self.size = source, fix, 0
-        self.most = min(most, max(FREE_BYTES, MAX_GROWTH * packed) if has_limits(cfg) else math.inf)
+        self.most = min(most, max(FREE_BYTES, MAX_GROWTH * packed)) if TableRules.of(cfg).sizes_are_limited else most
 
     def add(self, size: int) -> None:
         self.size += size
         if self.size > self.most:
-            raise ValueError(
-                f"{self.source} unpacks to over {self.most:,} bytes, the limit for a file of its size; {self.fix}"
-            )
+            problem = f"{self.source} unpacks to over {self.most:,} bytes, the limit for a file of its size"
+            raise ValueError(f"{problem}; {self.fix}")
 
 
 @dataclass
@@ -56,7 +52,7 @@ class Filling:
     def add(self, held: int, rows: int, width: int) -> None:
         """`rows` and `width` are those of the table so far."""
         self.held += held
-        if rows * width > max(FREE_CELLS, MAX_GROWTH * self.held) and has_limits(self.cfg):
+        if rows * width > max(FREE_CELLS, MAX_GROWTH * self.held) and TableRules.of(self.cfg).sizes_are_limited:
             raise ValueError(
                 f"{self.source} has {width:,} columns, but its rows hold under 1 in {MAX_GROWTH} of them, which is the "
                 f"limit past {FREE_CELLS:,} cells; delete the stray cells or fields"

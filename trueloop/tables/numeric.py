@@ -12,24 +12,8 @@ import pyarrow.compute as pc
 from trueloop.tables.table import Table, shorten
 
 # These mean "no value" among numbers or dates. Among words they stay words.
-MISSING = {
-    "",
-    "na",
-    "n/a",
-    "n.a.",
-    "nan",
-    "nat",
-    "<na>",
-    "null",
-    "none",
-    "\\n",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-    "?",
-    ".",
-}
+MISSING = {"", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "none", "\\n"}
+MISSING |= {"-", "--", "\u2013", "\u2014", "?", "."}
 MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 INFINITY = r"\s*[-+\x{2212}]?(?i:inf|infinity|∞|1\.#INF)\s*"
@@ -38,6 +22,7 @@ WRITTEN_WITH = {  # by decimal mark; thousands come in threes, or in twos as in 
     ",": r"[-+]?(([0-9]+|[1-9][0-9]{0,2}([. '][0-9]{3})+)(,[0-9]*)?|,[0-9]+)([eE][-+]?[0-9]+)?",
 }
 WITH_UNIT = re.compile(r"[-+]?[0-9][0-9.,]*\s?((?:[^\W\d]|°)[^\d\s]{0,11}[23]?)")
+THOUSANDS = {".": ", '", ",": ". '"}  # what may stand between them, by decimal mark
 MARKS = {"point": ".", "comma": ","}
 MOST_NUMBERED_CLASSES = 20  # more distinct numbers are taken for a quantity
 MOSTLY = 0.8  # a column with this share of numbers or dates is one of those, and its other cells are errors
@@ -56,11 +41,24 @@ def missing(cells: pd.Series) -> np.ndarray:
 def no_number(table: Table, name: str) -> np.ndarray:
     """The blanks of a column of numbers. An infinity counts as one: it has no place on their scale."""
     cells = table.frame[table.find(name)]
-    return missing(cells) | matches(cells, INFINITY) if table.run_format > 2 else missing(cells)
+    if pc.all(pc.ascii_is_decimal(pc.utf8_slice_codeunits(pa.array(cells), -1))).as_py():  # far quicker to tell
+        return np.zeros(len(cells), bool)
+    return missing(cells) | matches(cells, INFINITY) if table.rules.infinity_is_blank else missing(cells)
 
 
 def matches(cells: pd.Series, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(pa.array(cells), f"^(?:{pattern})$"))
+
+
+def has_fractions(cells: pd.Series) -> bool:
+    return bool(matches(cells, r"\s*[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?\s*").any())
+
+
+def as_digits(cells: pd.Series, mark: str) -> pd.Series:
+    """10001.0 and 10,001 as 10001, where the column holds whole numbers."""
+    clutter = r"[.,]0+$" if not mark else rf"[{mark}]0+$|[{THOUSANDS[mark]}]"
+    is_whole = cells.iloc[:20].str.replace(clutter, "", regex=True).str.isdigit().all()
+    return cells.str.replace(clutter, "", regex=True) if is_whole else cells
 
 
 def bare(cells: pd.Series) -> pd.Series:
@@ -78,13 +76,11 @@ def readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return matches(cells, WRITTEN_WITH["."]), matches(cells, WRITTEN_WITH[","])
 
 
-def find_decimal_mark(table: Table, point_is_usual: bool) -> str:
-    """The mark that the file's columns of numbers agree on, or "". It settles values such as 1,234."""
-    return settle_decimal_mark(table, point_is_usual)[0]
+def settle_decimal_mark(table: Table, point_is_usual: bool, usual: str = "", doubts: bool = False) -> tuple[str, bool]:
+    """The mark that the file's numbers agree on, or ""; and whether any depends on it. It settles values such as 1,234.
 
-
-def settle_decimal_mark(table: Table, point_is_usual: bool, usual: str = "") -> tuple[str, bool]:
-    """That mark, and whether any number depends on it. `usual` holds where the file itself does not tell."""
+    `usual` holds where the file does not tell. With `doubts`, a point is not usual where 1.250 stands beside 870.
+    """
     telling: set[str] = set()
     present: set[str] = set()
     for name in table.names:
@@ -94,6 +90,8 @@ def settle_decimal_mark(table: Table, point_is_usual: bool, usual: str = "") -> 
         if (point | comma).all():
             telling |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
             present |= {mark for mark in ".," if cells.str.contains(mark, regex=False).any()}
+            if doubts and comma.all() and cells.str.contains(".", regex=False).nunique() == 2:
+                point_is_usual = False
     if len(telling) == 1:
         return telling.pop(), True
     if usual and not telling:
@@ -101,8 +99,11 @@ def settle_decimal_mark(table: Table, point_is_usual: bool, usual: str = "") -> 
     return "." if point_is_usual and "," not in present else "", bool(present)
 
 
-def unit_of(table: Table, name: str) -> str:
-    """The unit that follows every number of the column, as in `50.5 kg`; "" if there is no such thing."""
+def unit_of(table: Table, name: str, is_number: bool = False) -> str:
+    """What follows every number of the column, as in `50.5 kg`. A few values, as `36 months`, are rather categories."""
+    is_measured = is_number or table.frame[name].nunique() > MOST_NUMBERED_CLASSES
+    if not is_measured or not table.rules.numbers_have_units:
+        return ""
     cells = table.frame[table.find(name)][~no_number(table, name)].str.strip()
     first = WITH_UNIT.fullmatch(cells.iloc[0]) if len(cells) else None
     if not first or not cells.str.endswith(first[1]).all():
@@ -111,10 +112,7 @@ def unit_of(table: Table, name: str) -> str:
 
 
 def without_unit(table: Table, name: str, unit: str) -> Table:
-    """The one column, with bare numbers."""
-    cells = table.frame[table.find(name)]
-    if unit:
-        cells = cells.str.strip().str.removesuffix(unit).str.strip()
+    cells = table.frame[table.find(name)].str.strip().str.removesuffix(unit).str.strip()
     return replace(table, frame=cells.to_frame(name))
 
 
@@ -132,14 +130,15 @@ def is_quantity(table: Table, name: str) -> bool:
     """Whether a column that also holds a few different words is one of measured numbers, and not of codes."""
     cells = pd.Series(table.frame[table.find(name)][~no_number(table, name)].unique())
     is_number = np.logical_or(*readings(bare(cells)))
-    has_fractions = matches(cells[is_number], r".*[.,]\d*[1-9].*").any()
-    enough = is_number.sum() > MOST_NUMBERED_CLASSES or (has_fractions and number_share(table, name) >= MOSTLY)
-    return bool(table.run_format > 2 and enough and (~is_number).sum() <= MOST_STRAY_WORDS)
+    is_fractional = matches(cells[is_number], r".*[.,]\d*[1-9].*").any()
+    enough = is_number.sum() > MOST_NUMBERED_CLASSES or (is_fractional and number_share(table, name) >= MOSTLY)
+    return bool(table.rules.stray_words_are_errors and enough and (~is_number).sum() <= MOST_STRAY_WORDS)
 
 
-def to_numbers(table: Table, name: str, cfg: Any, mend: str = "mend it") -> np.ndarray:
+def to_numbers(table: Table, name: str, cfg: Any, mend: str = "mend it", unit: str = "") -> np.ndarray:
     """The column as float64, with NaN for blanks. Anything else is an error that ends in `mend`."""
     name = table.find(name)
+    table = without_unit(table, name, unit) if unit else table
     rows = np.flatnonzero(~no_number(table, name))
     filled = replace(table, frame=table.frame[name].iloc[rows].to_frame())  # not `take`, which copies every column
     cells = filled.frame[name]

@@ -24,6 +24,7 @@ DOTTED_CLOCK = r"([01]?\d|2[0-4])\.([0-5]\d)\.([0-5]\d)"
 
 CENTURY = r"((?:1[89]|20)\d\d)"
 MONTH, DAY = r"(0[1-9]|1[0-2])", r"([0-3]\d)"
+# 201912, 20194 and 2019123118, which as numbers would leave gaps at the turn of each year or day.
 IN_DIGITS = {  # only where the column is known to hold times
     rf"{CENTURY}([1-4])": r"\1Q\2",
     rf"{CENTURY}{MONTH}": r"\1-\2",
@@ -43,11 +44,6 @@ def respell(cells: pd.Series) -> pd.Series:
     if all_are(cells, DOTTED_CLOCK) and not all_are(cells, r"\d+\.(0[1-9]|1[0-2])\.\d+"):  # else 18.01.21 is a date
         return rewrite(cells, DOTTED_CLOCK, r"\1:\2:\3")
     return rewrite_by_first(cells, SPELLINGS)
-
-
-def from_digits(cells: pd.Series) -> pd.Series:
-    """201912, 20194 and 2019123118, which as numbers would leave gaps at the turn of each year or day."""
-    return rewrite_by_first(cells, IN_DIGITS)
 
 
 def rewrite_by_first(cells: pd.Series, spellings: dict[str, str]) -> pd.Series:

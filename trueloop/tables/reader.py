@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,38 +27,21 @@ import numpy as np
 from trueloop.base import files
 from trueloop.encoding import decode, detect_encoding, earlier_guess, is_unicode
 from trueloop.messages import flag, log, require
+from trueloop.rules.tables import TableRules
+from trueloop.tables.copies import Columns, keys_for
 from trueloop.tables.delimited import read_delimited
-from trueloop.tables.folder import FILE_SUFFIXES, SPLIT_NAMES, join_shards, split_files, split_shards
-from trueloop.tables.groups import find_group, group_keys, input_columns, text_keys
+from trueloop.tables.folder import FILE_SUFFIXES, join_shards, split_files, split_shards
+from trueloop.tables.groups import find_group, find_or_blank, group_keys, input_columns, text_columns
 from trueloop.tables.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES, Unpacking
 from trueloop.tables.numeric import missing, number_share
 from trueloop.tables.parquet import read_parquet
 from trueloop.tables.records import looks_like_json, read_dataset, read_json
-from trueloop.tables.table import (
-    Table,
-    TableOptions,
-    count,
-    digest,
-    is_before_format_3,
-    is_format_1,
-    suggest,
-)
+from trueloop.tables.table import Table, TableOptions, count, digest, suggest
 from trueloop.tables.workbook import read_workbook
 from trueloop.tasklib import splits
+from trueloop.tasklib.keys import pack
 from trueloop.tasklib.splits import Splits, held_out_files, is_training
-
-__all__ = [
-    "Table",
-    "TableOptions",
-    "data_facts",
-    "digest",
-    "load_splits",
-    "read_sources",
-    "read_table",
-    "reading_facts",
-    "split_rows",
-    "without_hidden_splits",
-]
+from trueloop.tasklib.warm_start import lacks_record
 
 FORMAT_FLAGS = {  # which formats a flag has any effect on
     "encoding": ["CSV", "JSON"],
@@ -70,7 +54,7 @@ FORMAT_FLAGS = {  # which formats a flag has any effect on
 }
 
 Reading = Mapping[str, str]
-Inputs = Sequence[str] | Callable[[Table], np.ndarray]
+Inputs = Sequence[str] | Callable[[Table], np.ndarray | Columns]
 
 
 def load_splits(
@@ -97,26 +81,25 @@ def data_facts(tables: Splits[Table], cfg: Any) -> dict[str, Any]:
 
 def read_sources(cfg: Any, expect: Sequence[str] = ()) -> dict[str, Table]:
     """What --data, --val-data and --test-data hold, by split, before any rows are held out."""
-    if not cfg.data:
-        raise ValueError("this task needs a table; set --data to a file or a `datasets` name")
+    require(cfg.data, "this task needs a table; set --data to a file or a `datasets` name")
     if getattr(cfg, "new_data", False):
         return {"train": read_table(cfg.data, cfg, expect)}
     tables = read_own_splits(cfg.data, cfg, expect)
     if len(tables) == 1:
         tables = {"train": next(iter(tables.values()))}
-    if "train" not in tables:
-        raise ValueError(f"{cfg.data} has no train split, only {', '.join(tables)}")
+    require("train" in tables, f"{cfg.data} has no train split, only {', '.join(tables)}")
     usual = reading_facts(tables["train"], cfg).get("reading")
     for split, source in held_out_files(cfg).items():
         tables[split] = read_table(source, cfg, tables["train"].names, split.partition("_")[0], usual)
     if is_training(cfg):
         refuse_unused_flags(tables, cfg)
-    return tables
+    held_out = {split: table for split, table in tables.items() if split != "train"}
+    return tables | {"train": replace(tables["train"], held_out=held_out)}
 
 
 def reading_facts(train: Table, cfg: Any) -> dict[str, dict[str, str]]:
     """For meta: what was guessed about the training file. --evaluate and --predict then guess the same."""
-    return {} if is_format_1(cfg) else {"reading": train.reading}
+    return {"reading": train.reading} if TableRules.of(cfg).readings_are_kept else {}
 
 
 def without_hidden_splits(tables: dict[str, Table], names: Sequence[str], cfg: Any) -> dict[str, Table]:
@@ -129,7 +112,7 @@ def without_hidden_splits(tables: dict[str, Table], names: Sequence[str], cfg: A
                 tables[split].find(name)  # in a file that was named, a missing column is a mistake
             if split in kept and is_hidden(tables[split], tables["train"], name, cfg):
                 source = kept.pop(split).source
-                may_go = not asked_for or is_before_format_3(cfg)
+                may_go = not asked_for or not TableRules.of(cfg).refuses_unusable_data
                 require(may_go, f"{source} has no values of {name!r} to score; drop it, and give it to --predict later")
                 log.info(f"{source}: left out this {split} split, as its {name!r} is hidden")
     return kept
@@ -137,13 +120,12 @@ def without_hidden_splits(tables: dict[str, Table], names: Sequence[str], cfg: A
 
 def is_hidden(table: Table, train: Table, name: str, cfg: Any) -> bool:
     """Whether the column is absent, or has in all rows a placeholder that is no value in training."""
-    try:
-        cells = table.frame[table.find(name)]
-    except ValueError:
+    if not find_or_blank(table, name):
         return True
+    cells = table.frame[table.find(name)]
     if (cells.str.strip() == "").all():
         return True
-    if is_format_1(cfg):
+    if not TableRules.of(cfg).placeholders_hide_labels:
         return False
     values = set(table.labels(name))
     is_placeholder = values in ({"-1"}, {"?"}) or (missing(cells).all() and number_share(train, name) >= 0.5)
@@ -161,18 +143,34 @@ def split_rows(tables: dict[str, Table], cfg: Any, inputs: Inputs | None = None,
     """Cut the splits that are missing out of "train", so that held-out rows are new to the model.
 
     `inputs` names the columns that the model reads (default: all but the target), or is a function that gives a
-    table's keys, by `keys_of`. `group` is what `find_group` gave, where the caller has asked it already.
+    table's keys, by `keys_of`, or a list of its columns as arrays. `group` is what `find_group` gave, if it was asked.
     """
     train = tables["train"]
-    if not isinstance(train, Table):  # a task's own kind of rows, of which only the positions are known
+    if not isinstance(train, Table) or not TableRules.of(cfg).held_out_rows_are_new:  # only the positions count
         return splits.split_by_seed(tables, cfg)
     names = [] if callable(inputs) else [train.find(name) for name in inputs or []]
     group = find_group(train, cfg, names) if group is None else group
-    names = names or input_columns(train, cfg)
-    keys = inputs if callable(inputs) else partial(text_keys, names=names)
-    found = splits.split(tables, cfg, keys, partial(group_keys, name=group) if group else None)
-    found.facts |= {"group": group} if found.facts else {}
+    groups = partial(group_keys, name=group) if group else None
+    read = inputs if callable(inputs) else partial(text_columns, names=names or input_columns(train, cfg))
+    keys, facts = keys_for(train, read, cfg, is_text=len(names) == 1)
+    if lacks_record(cfg):
+        marks = splits.marks_of(unrecorded_rows(tables, cfg), keys, groups)
+        cfg = SimpleNamespace(**vars(cfg) | {"meta": cfg.meta | {"trained": [pack(marks)]}})
+    found = splits.split(tables, cfg, keys, groups, facts.get("chance", 0))
+    found.facts |= {"group": group} | facts if found.facts else {}
     return found
+
+
+def unrecorded_rows(tables: dict[str, Table], cfg: Any) -> Table:
+    """What the run of --init-from trained on. If these are its tables, its seed tells; else all of its file counts."""
+    first = SimpleNamespace(**vars(TableOptions()) | cfg.first_settings)
+    before = splits.split_by_seed(tables, first) if cfg.first_settings else {}
+    if digest(before.values()) == cfg.meta.get("digest"):
+        return before["train"]
+    problem = f"--init-from {cfg.init_from} has no record of the rows that it trained on, and its --data is gone"
+    fix = "put that back, or set --split-copies to score rows that it may have seen"
+    require(before and Path(first.data).expanduser().exists(), f"{problem}; {fix}")
+    return read_sources(first, tables["train"].names)["train"]
 
 
 def read_table(
@@ -184,29 +182,27 @@ def read_table(
     `usual` decides what the file leaves open; by default it is what `reading_facts` put in the run's meta.
     """
     tables = read_own_splits(str(source), cfg, expect, usual)
-    if len(tables) > 1 and split not in tables:
-        raise ValueError(f"{source} has no {split} split, only {', '.join(tables)}")
+    require(len(tables) == 1 or split in tables, f"{source} has no {split} split, only {', '.join(tables)}")
     return tables[split] if len(tables) > 1 else next(iter(tables.values()))
 
 
 def read_own_splits(source: str, cfg: Any, expect: Sequence[str], usual: Reading | None = None) -> dict[str, Table]:
     path = Path(source).expanduser()
     expect = [name for name in expect if name]
-    usual = usual or (getattr(cfg, "meta", None) or {}).get("reading")
+    usual = usual or (getattr(cfg, "meta", None) or {}).get("reading") or {}
     if path.is_dir() and not any((path / name).exists() for name in ("dataset_dict.json", "state.json")):
         tables = read_folder(path, cfg, expect, usual)
     elif path.exists() and not path.is_dir():
         tables = {"train": read_file(path, cfg, expect, usual)}
     elif path.is_dir() or is_dataset_name(source):
-        tables = read_dataset(source, cfg, SPLIT_NAMES)
+        tables = read_dataset(source, cfg)
     else:
         nearby = sorted(file.name for file in path.parent.glob("*"))
         raise FileNotFoundError(f"{source} does not exist" + (f"; {suggest(path.name, nearby)}" if nearby else ""))
     for table in tables.values():
-        if len(table) == 0:
-            raise ValueError(f"{table.source} has no rows")
+        require(len(table), f"{table.source} has no rows")
         log.info(describe(table))
-    return {split: replace(table, run_format=getattr(cfg, "run_format", 3)) for split, table in tables.items()}
+    return {split: replace(table, rules=TableRules.of(cfg)) for split, table in tables.items()}
 
 
 def describe(table: Table) -> str:
@@ -220,9 +216,9 @@ def is_dataset_name(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and Path(source).suffix.lower() not in FILE_SUFFIXES
 
 
-def read_folder(folder: Path, cfg: Any, expect: Sequence[str], usual: Reading | None) -> dict[str, Table]:
-    if is_format_1(cfg):
-        return {split: read_file(file, cfg, expect) for split, file in split_files(folder).items()}
+def read_folder(folder: Path, cfg: Any, expect: Sequence[str], usual: Reading) -> dict[str, Table]:
+    if not TableRules.of(cfg).splits_have_many_names:
+        return {split: read_file(file, cfg, expect, {}) for split, file in split_files(folder).items()}
     shards = split_shards(folder, cfg)
     tables: dict[str, Table] = {}
     for split in sorted(shards, key=lambda split: split != "train"):
@@ -231,10 +227,9 @@ def read_folder(folder: Path, cfg: Any, expect: Sequence[str], usual: Reading | 
     return tables
 
 
-def read_file(path: Path, cfg: Any, expect: Sequence[str], usual: Reading | None = None) -> Table:
+def read_file(path: Path, cfg: Any, expect: Sequence[str], usual: Reading) -> Table:
     """The content decides the format, since extensions lie. Nothing is cached, so an edit is always seen."""
     source = str(path)
-    usual = usual or {}
     size = path.stat().st_size
     require(size <= MAX_FILE_BYTES, f"{source} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}, so take a part")
     data = path.read_bytes()

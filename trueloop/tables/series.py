@@ -8,11 +8,12 @@ import pandas as pd
 from trueloop.messages import require
 from trueloop.tables.date_parts import PARTS
 from trueloop.tables.dates import report_order
-from trueloop.tables.features import ID_NAME, report
+from trueloop.tables.features import ID_NAME, infer_kind, report
+from trueloop.tables.groups import words_of
 from trueloop.tables.numeric import MOSTLY, is_quantity, number_share, refuse, to_numbers
 from trueloop.tables.reader import reading_facts
-from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, is_format_1, listing, log
-from trueloop.tables.time_columns import find_time_columns, keeps_local_time, read_times, series_columns
+from trueloop.tables.table import SPACE_ALIGNED, Table, count, fold, listing, log
+from trueloop.tables.time_columns import find_time_columns, plan_times, read_times, series_columns
 from trueloop.tables.timeline import Report, find_step, in_order, on_grid
 
 Key = tuple[str, ...]  # a series' values in the --series columns; () for a table of one series
@@ -25,19 +26,17 @@ def plan_series(table: Table, cfg: Any) -> dict:
     time = find_time_columns(table, cfg)
     others = [name for name in table.names if name not in time + series]
     variables = list(dict.fromkeys(table.find(name, "--variables") for name in cfg.variables or []))
-    variables = variables or measured_columns(table, others, bool(time), cfg)
+    groups = rows_by_series(table, series)
+    longest = max(groups.values(), key=len)  # other series may fall on other days
+    if not variables:
+        variables = measured_columns(table, [name for name in others if not is_id(table, name, longest)], bool(time))
     require(set(series).isdisjoint(time + variables), "--series names the time or a variable; give another column")
     plan = {"time": time, "date_order": "", "step": 1.0, "variables": variables}
-    groups = rows_by_series(table, series)
     if time:
-        times, order = read_times(table, time, cfg)
-        if keeps_local_time(table, time, times, order, cfg):
-            plan["local"] = True
-            times, _ = read_times(table, time, cfg, local=True)
-        longest = times[max(groups.values(), key=len)]  # other series may fall on other days
-        plan |= {"date_order": order, "step": find_step(longest.unique().sort_values())}
+        times, reading = plan_times(table, time, cfg)
+        plan |= reading | {"step": find_step(times[longest].unique().sort_values())}
         log.info(f"time: {listing(time)}, in steps of {plan['step']}")
-        report_order(time[0], order)
+        report_order(time[0], reading.get("date_order", ""))
     else:
         log.info("time: no column of dates, so the rows are taken in their order (--time)")
     if series:
@@ -49,11 +48,17 @@ def plan_series(table: Table, cfg: Any) -> dict:
     return plan | reading_facts(table, cfg)
 
 
-def measured_columns(table: Table, names: list[str], has_time: bool, cfg: Any) -> list[str]:
-    """Those that hold numbers, without ids and without what only restates the time."""
-    names = [name for name in names if not ID_NAME.fullmatch(fold(name))]
+def is_id(table: Table, name: str, rows: np.ndarray) -> bool:
+    """By its name, unless the rows of a series hold measurements in it."""
+    if not table.rules.ids_are_observed:
+        return bool(ID_NAME.fullmatch(fold(name)))
+    return bool(ID_NAME.fullmatch(words_of(table, name))) and infer_kind(table.take(rows), name) != "number"
+
+
+def measured_columns(table: Table, names: list[str], has_time: bool) -> list[str]:
+    """Those that hold numbers, without what only restates the time."""
     variables = [name for name in names if number_share(table, name) >= MOSTLY or is_quantity(table, name)]
-    if has_time and not is_format_1(cfg):
+    if has_time and table.rules.times_come_in_parts:
         variables = [name for name in variables if fold(name) not in PARTS[:5]] or variables
     fix = SPACE_ALIGNED if table.is_space_aligned() else "see --variables and --delimiter"
     require(variables, f"{table.source} has no column of numbers to forecast; {fix}")
@@ -86,7 +91,10 @@ def read_many_series(tables: list[Table], plan: dict, cfg: Any) -> dict[Key, tup
         values = read_values(table, plan, cfg)
         for key, rows in rows_by_series(table, plan.get("series", [])).items():
             earlier = list(parts.setdefault(key, {}).values())
-            part = in_time(values.iloc[rows], table.take(rows), plan, cfg, sum(map(len, earlier)), notes.append)
+            if plan["time"]:
+                part = in_order(values.iloc[rows], table.take(rows), cfg, notes.append)
+            else:
+                part = values.iloc[rows].set_axis(np.arange(1.0, len(rows) + 1) + sum(map(len, earlier)))
             if earlier and clash(earlier[-1], part):
                 raise ValueError(
                     f"{place(table.source, key)} starts at {part.index[0]}, not after {earlier[-1].index[-1]}; "
@@ -140,14 +148,8 @@ def read_values(table: Table, plan: dict, cfg: Any) -> pd.DataFrame:
     values = pd.DataFrame({name: to_numbers(table, name, cfg, mend) for name in plan["variables"]})
     if not plan["time"]:
         return values
-    times, _ = read_times(table, plan["time"], cfg, plan["date_order"], plan.get("local", False))
+    times, _ = read_times(table, plan["time"], cfg, plan)
     if isinstance(times, pd.DatetimeIndex) != isinstance(plan["step"], str):
         kind = "dates" if isinstance(plan["step"], str) else "numbers"
         raise ValueError(f"{table.source}: {listing(plan['time'])} must hold {kind}, as in the training data")
     return values.set_axis(times)
-
-
-def in_time(values: pd.DataFrame, table: Table, plan: dict, cfg: Any, rows_before: int, note: Report) -> pd.DataFrame:
-    if plan["time"]:
-        return in_order(values, table, cfg, note)
-    return values.set_axis(np.arange(1.0, len(values) + 1) + rows_before)

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from trueloop.messages import flag, log, require
+from trueloop.rules.tables import TableRules
 from trueloop.tables.series import Key, read_many_series, read_values
-from trueloop.tables.table import Table, is_before_format_3
+from trueloop.tables.table import Table
 from trueloop.tasklib.splits import check_options, is_given, is_training
 
 Spans = dict[str, tuple[int, int]]  # the steps at which each split starts and ends
@@ -24,7 +25,7 @@ class Series:
 
 
 def check_split_options(tables: dict[str, Table], cfg: Any) -> None:
-    if is_before_format_3(cfg) or not is_training(cfg):
+    if not TableRules.of(cfg).held_out_rows_are_new or not is_training(cfg):
         return
     for name in ("group", "split_seed", "split_copies"):
         require(getattr(cfg, name) is None, f"a series is cut in time order, so drop {flag(name)}")
@@ -62,7 +63,7 @@ def split_series(tables: dict[str, Table], plan: dict, cfg: Any) -> list[Series]
         found.append(Series(key, values, dict(zip(tables, zip([0, *ends], ends, strict=False), strict=True))))
     if left_out:
         log.info(f"left out the last {left_out:,} steps (--max-rows)")
-    share_a_clock = plan["time"] and not is_before_format_3(cfg)
+    share_a_clock = plan["time"] and TableRules.of(cfg).series_share_a_clock
     if share_a_clock:
         refuse_overlap(found, tables)
     if not cfg.new_data and not any(name.startswith("val") for name in tables):

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from trueloop.messages import log
+from trueloop.messages import log, require
+from trueloop.rules.tables import TableRules
 from trueloop.tables.limits import MAX_COLUMNS
 from trueloop.tasklib.splits import SplitOptions
 from trueloop.tasklib.wording import count as count
@@ -46,7 +47,8 @@ class Table:
     format: str = "CSV"  # or Excel, JSON, Parquet, a dataset
     decimal: str = ""  # the file's decimal mark; "" where nothing in it tells
     reading: dict[str, str] = field(default_factory=dict)  # what was settled about the file, by the flag's name
-    run_format: int = 3  # a run of an earlier format reads numbers and dates as it did then
+    rules: TableRules = field(default_factory=TableRules)  # an older run reads numbers and dates as it did then
+    held_out: dict[str, "Table"] = field(default_factory=dict)  # the splits that came with these training rows
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -110,21 +112,11 @@ class Table:
 
     def without(self, mask: Any, reason: str) -> "Table":
         """Leave out the rows in `mask`, and say so: "left out 3 rows with <reason>"."""
-        if mask.all():
-            raise ValueError(f"every row of {self.source} has {reason}")
+        require(not mask.all(), f"every row of {self.source} has {reason}")
         if mask.any():
             first = f"{self.unit} {self.frame.index[mask.argmax()]}"
             log.info(f"{self.source}: left out {count(mask.sum(), 'row')} with {reason} (first: {first})")
         return self.take(~mask)
-
-
-def is_format_1(cfg: Any) -> bool:
-    """Whether the run began in the first release. Its data must then be read by that release's rules."""
-    return getattr(cfg, "run_format", 3) == 1
-
-
-def is_before_format_3(cfg: Any) -> bool:
-    return getattr(cfg, "run_format", 3) < 3
 
 
 def digest(tables: Iterable[Table]) -> str:

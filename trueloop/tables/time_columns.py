@@ -9,15 +9,16 @@ import pandas as pd
 
 from trueloop.messages import require
 from trueloop.tables.date_parts import CLOCK_LIMITS, add_clock, are_parts, find_parts, part_of, times_from_parts
-from trueloop.tables.dates import CLOCK, DATE, ZONE, date_order, date_share, plain, to_times
+from trueloop.tables.dates import CLOCK, DATE, ZONE, date_order, date_share, find_last_year, plain, to_times
 from trueloop.tables.numeric import matches, missing, number_share, refuse, to_numbers
-from trueloop.tables.periods import from_digits
-from trueloop.tables.table import Table, fold, is_format_1
+from trueloop.tables.periods import IN_DIGITS, rewrite_by_first
+from trueloop.tables.table import Table, fold
 
 COUNTER_NAMES = {"date", "time", "timestamp", "year", "step", "period", "index", "unnamed 1", "unnamed: 0"}
 TIME_NAME = re.compile(r"(date ?)?time( ?stamp)?|date|datum|fecha|year|quarter|month|week|day|period|step|ds|ts")
 NO_DAY_NUMBERS = re.compile(r"time|t|step|index|id|unnamed.*|.*(sec|second|ms|sample|frame|cycle)s?\)?")
 YEAR_PARTS = {"quarter": "Q", "qtr": "Q", "week": "W"}
+HOUR, DAY = 3600, 86_400  # seconds
 EXCEL_DAYS = (18_264, 73_051)  # 1950 to 2100
 MEND = "mend it, or set --time to another column, or to none to take the rows in their order"
 
@@ -33,13 +34,13 @@ def find_time_columns(table: Table, cfg: Any) -> list[str]:
         if date_share(head, name) > 0.5:
             has_clock = date_share(head, name, f".*{CLOCK}.*") > 0
             clocks = [other for other in table.names if not has_clock and date_share(head, other, CLOCK) > 0.5]
-            if has_clock or clocks or is_format_1(cfg) or not has_repeats(head, [name], cfg):
+            if has_clock or clocks or not table.rules.times_come_in_parts or not has_repeats(head, [name], cfg):
                 return [name, *clocks[:1]]
             return [name, *find_parts(head, "hour")]
-    if not is_format_1(cfg) and are_parts(parts := find_parts(head, "year")):
+    if table.rules.times_come_in_parts and are_parts(parts := find_parts(head, "year")):
         return parts
     counters = [name for name in table.names if fold(name) in COUNTER_NAMES and not has_repeats(head, [name], cfg)]
-    return (table.run_format > 2 and likely_time(head, cfg)) or counters[:1]
+    return (table.rules.reads_rare_times and likely_time(head, cfg)) or counters[:1]
 
 
 def likely_time(table: Table, cfg: Any) -> list[str]:
@@ -75,26 +76,56 @@ def has_repeats(table: Table, names: list[str], cfg: Any) -> bool:
     return bool(table.frame.duplicated([*names, *series_columns(table, cfg)]).any())
 
 
-def read_times(table: Table, names: list[str], cfg: Any, usual: str = "", local: bool = False) -> tuple[pd.Index, str]:
-    """Each row's time (a date or a number), and the order of day and month. `local` drops the offsets from UTC."""
+def plan_times(table: Table, names: list[str], cfg: Any) -> tuple[pd.Index, dict]:
+    """The training data's times, and for meta how they were read."""
+    times, plan = read_times(table, names, cfg, {})
+    if not table.rules.reads_rare_times or getattr(times, "tz", None) is None:
+        return times, plan
+    local, _ = read_times(table, names, cfg, plan | {"local": True})
+    if len(clocks_of(local)) == 1 or len(clocks_of(local)) < len(clocks_of(times)):  # as a row each midnight is
+        times, plan = local, plan | {"local": True}
+    clocks = clocks_of(times)
+    clock = int(clocks[np.isin((clocks - HOUR) % DAY, clocks).argmax()])  # that of winter
+    moved = at_one_clock(times, clock)
+    if table.rules.follows_summer_time and len(clocks_of(moved)) == 1 and moved.nunique() == times.nunique():
+        return moved, plan | {"clock": clock}
+    return times, plan
+
+
+def clocks_of(times: pd.DatetimeIndex) -> pd.Index:
+    """The times of day that occur, in seconds."""
+    return (times - times.normalize()).unique().total_seconds()
+
+
+def at_one_clock(times: pd.DatetimeIndex, clock: int) -> pd.DatetimeIndex:
+    """In UTC, a row each day, week or month comes an hour earlier in summer."""
+    late = ((times - times.normalize()).total_seconds() - clock + HOUR) % DAY - HOUR
+    return (times - pd.to_timedelta(np.where(abs(late) == HOUR, late, 0), unit="s")).as_unit("us")
+
+
+def read_times(table: Table, names: list[str], cfg: Any, plan: dict) -> tuple[pd.Index, dict]:
+    """Each row's time (a date or a number), and the plan, with what it left open."""
     if are_parts(names):
-        return times_from_parts(table, names, cfg), ""
+        return times_from_parts(table, names, cfg), plan
     clock = [name for name in names[1:] if part_of(name) in CLOCK_LIMITS and number_share(table, name) > 0.5]
     if clock:
-        dates, order = read_times(table, [name for name in names if name not in clock], cfg, usual, local)
+        dates, plan = read_times(table, [name for name in names if name not in clock], cfg, plan)
         require(isinstance(dates, pd.DatetimeIndex), f"--time: {names[0]!r} must hold dates to go with {clock[0]!r}")
-        return add_clock(dates, table, clock, cfg), order
+        return add_clock(dates, table, clock, cfg), plan
     name, cells = " ".join(names), joined(table, names)
-    if local:
+    if plan.get("local"):
         cells = cells.str.replace(f"({CLOCK}){ZONE}$", r"\1", regex=True)
     table = replace(table, frame=cells.to_frame(name))
     refuse(table, name, missing(cells), "is no time; fill it in or delete the row")
     if matches(plain(table, name), DATE).mean() < 0.5 and number_share(table, name) > 0.5:
         numbers = to_numbers(table, name, cfg)
         refuse(table, name, np.isnan(numbers), "is no time; fill it in or delete the row")
-        return from_day_numbers(numbers) if are_day_numbers(numbers, name, table) else pd.Index(numbers), ""
-    order = date_order(table, name, cfg, usual)
-    return to_times(table, name, order, MEND), order
+        return from_day_numbers(numbers) if are_day_numbers(numbers, name, table) else pd.Index(numbers), plan
+    order = date_order(table, name, cfg, plan.get("date_order", ""))
+    if not plan and table.rules.centuries_are_kept:
+        plan = {"last_year": find_last_year(table, name, order, MEND)}
+    times = to_times(table, name, order, MEND, plan.get("last_year", 0))
+    return at_one_clock(times, plan["clock"]) if "clock" in plan else times, plan | {"date_order": order}
 
 
 def joined(table: Table, names: list[str]) -> pd.Series:
@@ -104,13 +135,13 @@ def joined(table: Table, names: list[str]) -> pd.Series:
         rest = [rest[0].str.replace(r"^(\d)", rf"{letter}\1", regex=True)]
     cells = first.str.cat(rest, sep=" ") if rest else first
     cells = cells.str.replace(r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)( |$)", r"\1-\2-\3\4", regex=True)
-    return from_digits(cells) if table.run_format > 2 else cells
+    return rewrite_by_first(cells, IN_DIGITS) if table.rules.reads_rare_times else cells
 
 
 def are_day_numbers(numbers: np.ndarray, name: str, table: Table) -> bool:
     """As a spreadsheet shows dates that have lost their format."""
     in_range = EXCEL_DAYS[0] <= numbers.min() and numbers.max() <= EXCEL_DAYS[1]
-    return table.run_format > 2 and in_range and not NO_DAY_NUMBERS.fullmatch(fold(name))
+    return table.rules.reads_rare_times and in_range and not NO_DAY_NUMBERS.fullmatch(fold(name))
 
 
 def from_day_numbers(days: np.ndarray) -> pd.DatetimeIndex:
@@ -118,12 +149,3 @@ def from_day_numbers(days: np.ndarray) -> pd.DatetimeIndex:
     minutes = days * 1440
     seconds = minutes.round() * 60 if np.abs(minutes - minutes.round()).max() < 0.01 else (days * 86_400).round()
     return (pd.Timestamp("1899-12-30") + pd.to_timedelta(seconds, unit="s")).as_unit("us")
-
-
-def keeps_local_time(table: Table, names: list[str], times: pd.Index, order: str, cfg: Any) -> bool:
-    """Whether the rows follow the clock on the wall, as a row each midnight does, also across summer time."""
-    if table.run_format < 3 or getattr(times, "tz", None) is None:
-        return False
-    local, _ = read_times(table, names, cfg, order, local=True)
-    by_wall, by_instant = ((each - each.normalize()).nunique() for each in (local, times))
-    return by_wall == 1 or by_wall < by_instant

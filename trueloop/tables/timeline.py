@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trueloop.tables.table import Table, count, log
+from trueloop.messages import require
+from trueloop.tables.table import Table, count
 from trueloop.tables.time_columns import series_columns
 
 MOST_STEPS_A_ROW = 3  # an emptier grid means a wrong date or an irregular series, not a few gaps
@@ -16,7 +17,7 @@ Step = str | float  # a pandas frequency such as "h" or "MS", or a difference of
 Report = Callable[[str], None]
 
 
-def in_order(values: pd.DataFrame, table: Table, cfg: Any, report: Report = log.info) -> pd.DataFrame:
+def in_order(values: pd.DataFrame, table: Table, cfg: Any, report: Report) -> pd.DataFrame:
     """`values`, whose index holds the times of the table's rows, sorted and with one row a time."""
     times = values.index
     if times.has_duplicates:
@@ -45,8 +46,7 @@ def series_advice(table: Table, times: pd.Index, cfg: Any) -> str:
 
 def find_step(times: pd.Index) -> Step:
     """The usual distance between sorted times, allowing for months, years and working days."""
-    if len(times) < 2:
-        raise ValueError("a series needs more than one time; add rows")
+    require(len(times) > 1, "a series needs more than one time; add rows")
     if not isinstance(times, pd.DatetimeIndex):
         return float(f"{pd.Series(np.diff(times)).mode()[0]:.9g}")
     usual = times.to_series().diff().mode()[0]
@@ -81,7 +81,7 @@ def steps_from(start: Any, step: Step, periods: int) -> pd.Index:
     return pd.date_range(start - into_month, periods=periods, freq=step, unit="us") + into_month
 
 
-def on_grid(values: pd.DataFrame, step: Step, source: str, report: Report = log.info) -> pd.DataFrame:
+def on_grid(values: pd.DataFrame, step: Step, source: str, report: Report) -> pd.DataFrame:
     """A row for every step from the first time to the last, with NaN in the gaps."""
     times, mend = values.index, "mend the times, or set --gaps ignore to take the rows as consecutive"
     if isinstance(step, float):
@@ -91,9 +91,8 @@ def on_grid(values: pd.DataFrame, step: Step, source: str, report: Report = log.
         places = grid_places(times, step)
     if (places >= MOST_STEPS_A_ROW * len(times)).any():
         row = int(np.argmax(times[1:] - times[:-1]))
-        raise ValueError(
-            f"{source}: most steps of {step} have no row (none between {times[row]} and {times[row + 1]}); {mend}"
-        )
+        gap = f"none between {times[row]} and {times[row + 1]}"
+        raise ValueError(f"{source}: most steps of {step} have no row ({gap}); {mend}")
     if (places < 0).any():
         raise ValueError(f"{source}: the time {times[places.argmin()]} falls between steps of {step}; {mend}")
     grid = steps_from(times[0], step, places[-1] + 1)

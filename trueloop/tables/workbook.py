@@ -8,9 +8,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from trueloop.optional import require
+from trueloop import optional
+from trueloop.messages import require
 from trueloop.tables.grid import TITLE_ROWS, Row, table_from_rows
 from trueloop.tables.limits import MAX_UNPACKED_BYTES, Unpacking
+from trueloop.tables.numeric import MARKS
 from trueloop.tables.records import as_text, with_decimal_mark
 from trueloop.tables.table import Table, fold, listing, suggest
 
@@ -20,7 +22,7 @@ FIX = "save it as CSV"
 
 def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str], usual_sheet: str = "") -> Table:
     check_archive(data, source, cfg)
-    openpyxl = require("openpyxl")
+    openpyxl = optional.require("openpyxl")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which do not matter here
         try:
@@ -28,7 +30,7 @@ def read_workbook(data: bytes, source: str, cfg: Any, expect: Sequence[str], usu
         except Exception as error:  # whatever its XML and zip readers raise
             raise damaged(source, error) from None
         sheet = choose_sheet(book.worksheets, source, cfg.sheet, expect, usual_sheet)
-        rows = measured(rows_of(sheet, source, cfg), Unpacking(source, len(data), cfg, FIX))
+        rows = measured(rows_of(sheet, source, MARKS.get(cfg.decimal, ".")), Unpacking(source, len(data), cfg, FIX))
         table = table_from_rows(rows, source, "row", cfg, expect)
     return replace(with_decimal_mark(table, "Excel"), reading={"sheet": sheet.title})
 
@@ -56,21 +58,18 @@ def damaged(source: str, error: Exception) -> ValueError:
 
 def choose_sheet(sheets: list[Any], source: str, name: str, expect: Sequence[str], usual: str = "") -> Any:
     if name:
-        for sheet in sheets:
-            if fold(sheet.title) == fold(name):
-                return sheet
-        raise ValueError(f"{source} has no sheet {name!r}; {suggest(name, [sheet.title for sheet in sheets])}")
+        named = [sheet for sheet in sheets if fold(sheet.title) == fold(name)]
+        require(named, f"{source} has no sheet {name!r}; {suggest(name, [sheet.title for sheet in sheets])}")
+        return named[0]
     scores = {}
     for sheet in sheets:
         top = list(islice((cells for _, cells in rows_of(sheet, source) if cells), TITLE_ROWS))
         if top and sheet.sheet_state == "visible":
             found = max(len(set(map(fold, expect)).intersection(map(fold, cells))) for cells in top)
             scores[sheet] = (found, max(map(len, top)) > 1, sheet.title == usual)  # notes have one column
-    if not scores:
-        raise ValueError(f"{source} is empty")
+    require(scores, f"{source} is empty")
     best = [sheet for sheet, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1:
-        raise ValueError(f"{source} has the sheets {listing([sheet.title for sheet in best])}; set --sheet")
+    require(len(best) == 1, f"{source} has the sheets {listing([sheet.title for sheet in best])}; set --sheet")
     return best[0]
 
 
@@ -83,13 +82,13 @@ def up_to_last_value(values: Sequence[Any]) -> Sequence[Any]:
     return values[:end]
 
 
-def rows_of(sheet: Any, source: str, cfg: Any = None) -> Iterator[Row]:
+def rows_of(sheet: Any, source: str, mark: str = ".") -> Iterator[Row]:
     sheet.reset_dimensions()  # the size that a file states is often wrong
     try:
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
             if number > MAX_SHEET_ROWS:
                 raise ValueError(f"it has more rows than the limit of {MAX_SHEET_ROWS:,}")
-            cells = ["" if value is None else as_text(value, cfg) for value in up_to_last_value(values)]
+            cells = ["" if value is None else as_text(value, mark) for value in up_to_last_value(values)]
             while cells and not cells[-1]:
                 cells.pop()
             yield number, cells

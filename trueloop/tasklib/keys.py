@@ -40,10 +40,18 @@ def mix(keys: np.ndarray, other: np.ndarray | int) -> np.ndarray:
     return keys ^ (keys >> np.uint64(31))
 
 
-def pack(keys: np.ndarray) -> str:
+def variety(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each row, how many different `others` the rows with its key have."""
+    codes = np.unique(keys, return_inverse=True)[1]
+    pairs = np.unique(mix(keys, others), return_index=True)[1]
+    return np.bincount(codes[pairs])[codes]
+
+
+def pack(keys: np.ndarray, keys_a_row: int = 1) -> str:
     """A record of the keys, in the code of Elias and Fano. A compressor's output would differ between machines."""
-    keys = np.unique(keys)
-    kept = next(size for most, size in KEPT_BYTES.items() if len(keys) <= most)
+    keys = np.sort(keys, axis=None)
+    keys = np.delete(keys, np.flatnonzero(np.diff(keys) == 0))  # np.unique takes ten times as long
+    kept = next(size for most, size in KEPT_BYTES.items() if len(keys) <= most * keys_a_row)
     short = np.sort(shortened(keys, len(keys), kept))
     low = short.astype("<i8").view(np.uint8).reshape(-1, 8)[:, :kept]
     high = np.zeros(2 * len(keys), bool)

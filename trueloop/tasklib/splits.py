@@ -8,8 +8,8 @@
     meta = (cfg.meta or plan(splits["train"])) | splits.facts
 
 A source is anything with a length, a `source` that names it, and `take(positions)`. `keys` gives equal keys to rows
-whose inputs look alike to the model. `facts` holds "trained", the record of the rows that this run, and each that it
-started from, trains on. A run of format 1 or 2 gets the split that it had and no facts, and `keys` is not called.
+that are copies; in further lines it may give other keys that a trained row is known by. `facts` holds "trained", the
+record of the rows that this run, and each that it started from, trains on. Runs of formats 1 and 2 have no facts.
 """
 
 import re
@@ -20,8 +20,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trueloop.messages import flag, log, require, warn
-from trueloop.tasklib.keys import is_recorded, keys_of, mix, pack
+from trueloop.messages import log, require, warn
+from trueloop.rules.tables import TableRules
+from trueloop.tasklib.keys import is_recorded, keys_of, mix, pack, variety
 from trueloop.tasklib.wording import count
 
 __all__ = ["NO_GROUP", "SplitOptions", "Splits", "held_out_files", "is_training", "keys_of", "split"]
@@ -29,6 +30,7 @@ __all__ = ["NO_GROUP", "SplitOptions", "Splits", "held_out_files", "is_training"
 Rows = TypeVar("Rows")
 Keys = Callable[[Any], np.ndarray]
 NO_GROUP = 0  # the group key of a row that has none
+COMMONPLACE = 3  # a row that this many groups have is no copy
 FEW_DISTINCT = 50  # with fewer different inputs, holding some out takes much from training
 
 
@@ -39,7 +41,7 @@ class SplitOptions:
     split_seed: int | None = None  # draws the held-out rows; --seed does not (default: 0)
     folds: int | None = None  # cut the rows beside the test split into this many parts, in place of --val-fraction
     fold: int | None = None  # the part to validate on, from 0
-    split_copies: bool | None = None  # let equal inputs fall on both sides, where new data will repeat them too
+    split_copies: bool | None = None  # let equal inputs fall on both sides (default: where a table's agree by chance)
 
 
 class Splits(dict[str, Rows]):
@@ -59,10 +61,17 @@ class Trained:
 
     def among(self, marks: np.ndarray) -> np.ndarray:
         """For each row, whether any of its keys is known. `marks` has a column a row."""
-        known = np.isin(marks, self.own)
+        own = np.sort(self.own, axis=None)
+        known = own.searchsorted(marks, "right") > own.searchsorted(marks)
         for record in self.records:
             known |= is_recorded(marks, record)
         return (known & (marks != NO_GROUP)).any(axis=0)
+
+    def rows(self, marks: np.ndarray, chance: float) -> np.ndarray:
+        """Those of a known group; and those with a known key, if they are clearly more than agree by chance."""
+        copies = self.among(marks[1:])
+        by_chance = copies.mean() <= chance + 4 * np.sqrt(chance * (1 - chance) / len(copies))
+        return self.among(marks[:1]) | (copies & ~by_chance)
 
 
 def is_training(cfg: Any) -> bool:
@@ -83,31 +92,37 @@ def held_out_files(cfg: Any) -> dict[str, str]:
     return {name: file for name, file in files.items() if file}
 
 
-def split(sources: Mapping[str, Any], cfg: Any, keys: Keys, groups: Keys | None = None) -> Splits:
+def split(sources: Mapping[str, Any], cfg: Any, keys: Keys, groups: Keys | None = None, chance: float = 0) -> Splits:
     """Cut the splits that are missing out of "train", and leave out the held-out rows that were trained on.
 
     Rows that share a key, or a key of `groups`, stay on one side. Under --evaluate on other data, "train" is scored.
+    Where equal rows are observations and no copies, `chance` is the share of new rows that will equal a known one.
     """
-    if getattr(cfg, "run_format", 3) < 3:
+    if not TableRules.of(cfg).held_out_rows_are_new:
         return split_by_seed(sources, cfg)
     if is_training(cfg):
         check_options(sources, cfg)
+    if getattr(cfg, "split_copies", None) is not None:
+        chance = float(cfg.split_copies)
     records = (getattr(cfg, "meta", None) or {}).get("trained", [])
     marks = {name: marks_of(rows, keys, groups) for name, rows in sources.items()}
-    telling = slice(1 if getattr(cfg, "split_copies", None) else 0, None)
     if getattr(cfg, "new_data", False):
-        trained = Trained(records)
-        return Splits(without(sources, {name: trained.among(marks[name][telling]) for name in sources}, groups))
+        return Splits(without(sources, {name: Trained(records).rows(marks[name], chance) for name in sources}, groups))
 
     pool = marks["train"]
-    drawn = draw(units_of(pool, cfg), sources, cfg)
-    own = pack(pool[:, drawn["train"]][pool[:, drawn["train"]] != NO_GROUP])
-    earlier = [record for record in records if record != own]
-    known = {name: Trained(earlier).among(pool[telling, drawn[name]]) for name in drawn.keys() - {"train"}}
+    units = units_of(pool[1], pool[0], cfg, splits_copies=chance > 0)
+    drawn = draw(units, sources, cfg)
+    own = pool[:, drawn["train"]]
+    record = pack(own[own != NO_GROUP], len(own) - 1)
+    earlier = [each for each in records if each != record]
+    trained = Trained(earlier)
+    if groups and not chance:  # a copy may lie in another group; but what many groups have, new ones will have too
+        trained.own = own[1, variety(pool[1], units.astype(np.uint64))[drawn["train"]] < COMMONPLACE]
+    known = {name: trained.rows(pool[:, drawn[name]], chance) for name in drawn.keys() - {"train"}}
     for name in sources.keys() - {"train"} - scored_on_purpose(cfg):  # all of --data counts, so that folds agree
-        known[name] = Trained(earlier, pool.ravel()).among(marks[name][telling])
+        known[name] = Trained(earlier, pool.ravel()).rows(marks[name], chance)
     rows = dict(sources) | {name: sources["train"].take(positions) for name, positions in drawn.items()}
-    return Splits(without(rows, known, groups), {"trained": [*earlier, own]})
+    return Splits(without(rows, known, groups), {"trained": [*earlier, record]})
 
 
 def check_options(sources: Mapping[str, Any], cfg: Any) -> None:
@@ -118,16 +133,16 @@ def check_options(sources: Mapping[str, Any], cfg: Any) -> None:
         require(fits, "give --folds K --fold I, with K at least 2 and I from 0 to K - 1")
         require("val" not in sources, "--folds draws the validation rows, but the data brings its own; drop one")
         require(not is_given(cfg, "val_fraction"), "--folds sets the share of validation rows; drop --val-fraction")
-    refuse_unused_fractions(sources, cfg)
-    draws = folds or any(getattr(cfg, f"{name}_fraction") for name in {"val", "test"} - sources.keys())
-    require(draws or getattr(cfg, "split_seed", None) is None, "no rows are drawn, so drop --split-seed")
-
-
-def refuse_unused_fractions(sources: Mapping[str, Any], cfg: Any) -> None:
     for name in sorted(sources.keys() & {"val", "test"}):
-        fraction = f"{name}_fraction"
-        problem = f"{flag(fraction)} has no effect, as the {name} rows come from {sources[name].source}"
-        require(not is_given(cfg, fraction), f"{problem}; drop it")
+        problem = f"--{name}-fraction has no effect, as the {name} rows come from {sources[name].source}"
+        require(not is_given(cfg, f"{name}_fraction"), f"{problem}; drop it")
+    is_seeded = getattr(cfg, "split_seed", None) is not None
+    require(not is_seeded or draws_rows(sources, cfg), "no rows are drawn, so drop --split-seed")
+
+
+def draws_rows(sources: Mapping[str, Any], cfg: Any) -> bool:
+    fractions = [getattr(cfg, f"{name}_fraction") for name in {"val", "test"} - sources.keys()]
+    return bool(getattr(cfg, "folds", None) or any(fractions))
 
 
 def is_given(cfg: Any, name: str) -> bool:
@@ -143,22 +158,25 @@ def scored_on_purpose(cfg: Any) -> set[str]:
 
 
 def marks_of(rows: Any, keys: Keys, groups: Keys | None) -> np.ndarray:
-    """The rows' own keys, and below them those of their groups."""
-    return np.stack([keys(rows), groups(rows) if groups else np.full(len(rows), NO_GROUP, np.uint64)])
+    """The keys of the rows' groups, and below them their own."""
+    return np.vstack([groups(rows) if groups else np.full(len(rows), NO_GROUP, np.uint64), keys(rows)])
 
 
-def units_of(marks: np.ndarray, cfg: Any) -> np.ndarray:
+def units_of(keys: np.ndarray, groups: np.ndarray, cfg: Any, splits_copies: bool) -> np.ndarray:
     """For each row, the number of the unit that it is held out with. The numbers are in the order of the draw."""
-    keys, groups = marks[0], marks[1]
-    if getattr(cfg, "split_copies", None):
+    if splits_copies:
         order = keys.argsort(kind="stable")
         copy_number = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
         keys = mix(keys, copy_number[order.argsort()].astype(np.uint64))
-    groups = np.where(groups == NO_GROUP, keys, groups)
-    roots = linked(keys, groups)
-    least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(least, roots, groups)
-    return np.unique(mix(least[roots], getattr(cfg, "split_seed", None) or 0), return_inverse=True)[1]
+    units = np.where(groups == NO_GROUP, keys, groups)
+    if not TableRules.of(cfg).copies_are_records:
+        roots = linked(keys, units)
+        least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(least, roots, units)
+        units = least[roots]
+    elif groups.any():  # an id that has only one record just numbers it
+        units = np.where(variety(units, keys) == 1, keys, units)
+    return np.unique(mix(units, getattr(cfg, "split_seed", None) or 0), return_inverse=True)[1]
 
 
 def linked(keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -207,14 +225,11 @@ def fold_of(sizes: np.ndarray, folds: int, source: str) -> np.ndarray:
 
 
 def too_few(rows: Any, distinct: int) -> ValueError:
-    size = count(len(rows), "row")
+    size, fix = count(len(rows), "row"), "lower --val-fraction and --test-fraction"
     if distinct < len(rows):
-        return ValueError(
-            f"{rows.source} has {size}, but only {distinct} different inputs or groups, which leaves none to train on; "
-            "add rows, or if new data will repeat them, set --split-copies or --group none"
-        )
-    fix = "add rows, or lower --val-fraction and --test-fraction"
-    return ValueError(f"{rows.source} has {size}, which leaves none to train on; {fix}")
+        size += f", but only {distinct} different inputs or groups"
+        fix = "if new data will repeat them, set --split-copies or --group none"
+    return ValueError(f"{rows.source} has {size}, which leaves none to train on; add rows, or {fix}")
 
 
 def without(splits: Mapping[str, Any], known: Mapping[str, np.ndarray], groups: Keys | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trueloop.messages import flag, require
+from trueloop.rules.tables import TableRules
 
 
 def check_start(cfg: Any, needs: str, kept: str = "", same: str = "") -> None:
@@ -21,6 +22,23 @@ def check_start(cfg: Any, needs: str, kept: str = "", same: str = "") -> None:
         fix = f"set {flag(name)} {was}" if name in same.split() and was is not None else f"drop {flag(name)}"
         problem = f"--init-from {cfg.init_from} was trained with another {flag(name)}"
         require(was == getattr(cfg, name), f"{problem}; {fix}, or drop --init-from")
+
+
+def lacks_record(cfg: Any) -> bool:
+    """Whether --init-from names a run from before trained rows were recorded, and before --split-seed."""
+    asks = getattr(cfg, "warm_start", False) and TableRules.of(cfg).finds_unrecorded_rows and not cfg.split_copies
+    return asks and "trained" not in cfg.meta and "split_seed" not in cfg.first_settings
+
+
+def require_record(cfg: Any) -> None:
+    if lacks_record(cfg):
+        raise cannot_tell(f"--init-from {cfg.init_from}")
+
+
+def cannot_tell(start: str) -> ValueError:
+    """Only an early run's own data can tell what it trained on. `start` is the flag that names it, with its value."""
+    problem = f"{start} has no record of what it trained on, so held-out data may not be new to it"
+    return ValueError(f"{problem}; set --split-copies to score it all the same")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from trueloop.base.files import digest, read_json
 from trueloop.encoding import earlier_guess, encoding_of, guess, is_unicode
+from trueloop.rules.texts import TextRules
 from trueloop.tasklib.remembered import remembered
 
 MOST_REREAD_BYTES = 1 << 19
@@ -17,6 +18,7 @@ MOST_REREAD_BYTES = 1 << 19
 @dataclass
 class CodePages:
     cfg: Any
+    tried_first: tuple[str, ...] = ()  # by a run of the GPT from before code pages were guessed
     guessed: dict[str, str] = field(default_factory=dict)  # by the digest of the file
 
     def encoding(self, path: Path, key: str) -> str:
@@ -27,9 +29,13 @@ class CodePages:
 
     def recall_or_guess(self, path: Path, key: str) -> str:
         """A file of the run is read as it was."""
+        for encoding in self.tried_first:
+            with suppress(ValueError), path.open("rb") as file:
+                if file.read(2) not in (b"\xff\xfe", b"\xfe\xff"):
+                    return encoding_of(path, encoding)
         if stored := self.stored.get(key) or earlier_guess(self.cfg, str(path)):
             return stored
-        if self.cfg.run_format < 3:  # it took for UTF-8 all that can be read so, which chardet does not
+        if not TextRules.of(self.cfg).trusts_chardet:  # all is UTF-8 that can be read so
             with suppress(ValueError):
                 return once(path, digest("utf-8", key), lambda: encoding_of(path, "utf-8"))
         return guess_once(path, key)
@@ -44,18 +50,7 @@ class CodePages:
         return meta.get("code_pages", {})
 
     def as_meta(self) -> dict[str, dict[str, str]]:
-        return {"code_pages": self.guessed} if self.guessed and self.cfg.run_format > 1 else {}
-
-
-class Format1CodePages(CodePages):
-    """The GPT's older runs took all that was not Unicode for cp1252, and go on with the text that they began with."""
-
-    def recall_or_guess(self, path: Path, key: str) -> str:
-        for encoding in ("utf-8", "cp1252"):
-            with suppress(ValueError), path.open("rb") as file:
-                if file.read(2) not in (b"\xff\xfe", b"\xfe\xff"):
-                    return encoding_of(path, encoding)
-        return super().recall_or_guess(path, key)
+        return {"code_pages": self.guessed} if self.guessed and TextRules.of(self.cfg).guesses_code_pages else {}
 
 
 def guess_once(path: Path, key: str) -> str:

@@ -10,11 +10,11 @@ import numpy as np
 
 from trueloop.base.files import digest
 from trueloop.messages import log, require, warn
+from trueloop.rules.texts import TextRules
 from trueloop.tasklib import splits
 from trueloop.tasklib.remembered import remembered
 from trueloop.text.cache import blocks, cached_tokens
-from trueloop.text.passages import Known
-from trueloop.text.sieve import Sieve, Sifted, Spans, size_of
+from trueloop.text.passages import IN_ORDER, Known, Sieve, Sifted, Spans, recur_by_chance, size_of
 from trueloop.text.vocabularies import Vocabulary
 
 # The characters that make a copy. Shorter passages recur in any language; a whole record is a copy even if short.
@@ -41,9 +41,9 @@ class Part:
         return replace(self, tokens=pieces[0], key=key)
 
 
-def split(parts: dict[str, Part], vocabulary: Vocabulary, cfg: Any) -> tuple[dict[str, Part], dict[str, Any]]:
+def split(parts: dict[str, Part], vocabulary: Vocabulary, cfg: Any, unrecorded: Part | None) -> tuple[dict, dict]:
     """The splits, and for meta the record of what this run, and each that it started from, trains on."""
-    if cfg.run_format < 3:
+    if not TextRules.of(cfg).held_out_text_is_new:
         return cut(parts, cfg), {}
     if splits.is_training(cfg):
         splits.check_options(parts, cfg)
@@ -51,6 +51,8 @@ def split(parts: dict[str, Part], vocabulary: Vocabulary, cfg: Any) -> tuple[dic
     if not all(whole.values()):
         return whole, {}  # too short, which the caller refuses
     records = (cfg.meta or {}).get("trained_text", [])
+    if unrecorded:  # what an earlier run trained on
+        records = [sift({"train": unrecorded}, [], [], vocabulary, cfg).record]
     if not splits.is_training(cfg) and not cfg.new_data:
         records = records[:-1]  # as when the run began
     sifted = sift(whole, sorted(whole.keys() - parts.keys()), records, vocabulary, cfg)
@@ -62,18 +64,18 @@ def split(parts: dict[str, Part], vocabulary: Vocabulary, cfg: Any) -> tuple[dic
     return kept, {"trained_text": [*records, sifted.record]}
 
 
-def cut(parts: dict[str, Part], cfg: Any) -> dict[str, Part]:
+def cut(parts: dict[str, Any], cfg: Any, only: Callable = Part.only, edge: Callable = lambda _, place: place) -> dict:
     """The missing splits come from the end. A fold is one of the equal stretches before the test split."""
     parts, size = dict(parts), len(parts["train"])
     for name, fraction in (("test", cfg.test_fraction), ("val", cfg.val_fraction)):
         text = parts["train"]
         if name == "val" and getattr(cfg, "folds", None) and not cfg.new_data:
-            start, end = (len(text) * fold // cfg.folds for fold in (cfg.fold, cfg.fold + 1))
+            start, end = (edge(text, len(text) * fold // cfg.folds) for fold in (cfg.fold, cfg.fold + 1))
         elif fraction and name not in parts:
-            start, end = max(len(text) - math.ceil(size * fraction), 0), len(text)
+            start, end = edge(text, max(len(text) - math.ceil(size * fraction), 0)), len(text)
         else:
             continue
-        parts["train"], parts[name] = text.only([[0, start], [end, len(text)]]), text.only([[start, end]])
+        parts["train"], parts[name] = only(text, [[0, start], [end, len(text)]]), only(text, [[start, end]])
     return parts
 
 
@@ -87,6 +89,8 @@ def report_no_cuts(source: str, cfg: Any) -> None:
 
 def report(parts: dict[str, Part], sifted: Sifted, cfg: Any) -> None:
     """One line for all that is left out."""
+    if sifted.record.endswith(IN_ORDER) and splits.is_training(cfg) and not getattr(cfg, "split_copies", None):
+        log.info("short lines recur by chance, so only those in the same order are copies; else set --split-copies no")
     counts = []
     for name, part in sorted(parts.items()):
         size = size_of(sifted.kept[name])
@@ -103,16 +107,19 @@ def report(parts: dict[str, Part], sifted: Sifted, cfg: Any) -> None:
 def sift(parts: dict[str, Part], cut: list[str], records: list[str], vocabulary: Vocabulary, cfg: Any) -> Sifted:
     """It reads all of the text, so it is done once."""
     keeps_copies = getattr(cfg, "split_copies", None)
+    may_recur = TextRules.of(cfg).short_lines_recur and keeps_copies is not False and not cfg.new_data
 
     def find() -> dict:
-        characters = LEAST_COPY_OF_RECORDS if lines_are_records(parts["train"]) else LEAST_COPY
+        line_ends, short = vocabulary.line_ends(), LEAST_COPY_OF_RECORDS // vocabulary.characters_a_token
+        in_order = may_recur and bool(recur_by_chance(parts["train"].tokens, line_ends, short))
+        characters = LEAST_COPY_OF_RECORDS if lines_are_records(parts["train"]) and not in_order else LEAST_COPY
         least = math.inf if keeps_copies else characters // vocabulary.characters_a_token
-        sieve = Sieve(vocabulary.line_ends(), least, [Known.from_record(record) for record in records])
+        sieve = Sieve(line_ends, least, [Known.from_record(record) for record in records], in_order)
         tokens = {name: part.tokens for name, part in parts.items()}
         return vars(sieve.for_scoring(tokens) if cfg.new_data else sieve.for_training(tokens, cut))
 
     texts = {name: part.key for name, part in sorted(parts.items())}
-    return Sifted(**remembered(digest("sifted", texts, cut, records, keeps_copies, cfg.new_data), find))
+    return Sifted(**remembered(digest("sifted", texts, cut, records, keeps_copies, may_recur, cfg.new_data), find))
 
 
 def lines_are_records(part: Part) -> bool:

@@ -79,8 +79,7 @@ def read_meta(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             meta = PlainData(file).load()
         size = int(meta["vocab_size"])
-        if not 0 < size <= 2**16:
-            raise ValueError(f"its vocab_size is {size}")
+        require(0 < size <= 2**16, f"its vocab_size is {size}")
         characters = [meta["itos"][index] for index in range(size)] if "itos" in meta else [None]
     except Exception as error:  # a damaged pickle fails in many ways
         raise ValueError(f"{path} is not nanoGPT's plain meta.pkl ({error!r}); set --tokenizer, or remove it") from None

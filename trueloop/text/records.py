@@ -45,7 +45,8 @@ def column_cells(records: Iterable[Record], column: str, source: str) -> Iterato
         if text is None:
             blank += 1
         else:
-            require(is_encodable(text), f"{source}, {place}: half of a \\u escape pair; fix that row")
+            is_whole = text.isascii() or not re.search("[\ud800-\udfff]", text)
+            require(is_whole, f"{source}, {place}: half of a \\u escape pair; fix that row")
             yield text
     require(column in names or not blank, no_such_column(source, column, list(names)))
     if blank:
@@ -54,10 +55,6 @@ def column_cells(records: Iterable[Record], column: str, source: str) -> Iterato
 
 def no_such_column(source: str, column: str, names: list[str]) -> str:
     return f"{source} has no column {column!r} among {', '.join(names[:MOST_LISTED_NAMES])}; set --text-column"
-
-
-def is_encodable(text: str) -> bool:
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def numbered(rows: Iterable[Any]) -> Iterator[Record]:

@@ -13,7 +13,8 @@ from typing import Any
 from trueloop.base.files import checksums, digest
 from trueloop.encoding import read_pieces
 from trueloop.messages import log, require
-from trueloop.tasklib.split_names import split_of
+from trueloop.rules.texts import TextRules
+from trueloop.tasklib.split_names import split_of, titles
 from trueloop.text import records
 from trueloop.text.code_pages import CodePages
 
@@ -39,27 +40,28 @@ def find(cfg: Any, code_pages: CodePages) -> dict[str, Text]:
     require(parts, f"{cfg.data} holds no files; check --data")
     if root.is_file() and not is_table(root, cfg):
         return {"train": parts[""]}
-    if cfg.run_format == 1 and not cfg.new_data:
-        splits = format_1_splits(list(parts))
-    elif cfg.run_format == 2 and not cfg.new_data:
-        splits = format_2_splits(list(parts), train_on_others=root.exists())
+    if TextRules.of(cfg).holds_out_named_files or cfg.new_data:
+        splits = group_by_split(parts, cfg, are_files=root.exists())
     else:
-        splits = group_by_split(parts, cfg)
+        splits = older_splits(list(parts), TextRules.of(cfg), are_files=root.exists())
     return {split: join([parts[name] for name in names], cfg.text_column) for split, names in sorted(splits.items())}
 
 
-def group_by_split(parts: dict[str, Text], cfg: Any) -> dict[str, list[str]]:
+def group_by_split(parts: dict[str, Text], cfg: Any, are_files: bool) -> dict[str, list[str]]:
     """The names of each split's parts. What is named as held out is never trained on, unless there is nothing else."""
+    books = titles(parts) if are_files and TextRules.of(cfg).titles_name_no_split else set()
+    if books and len(parts) > 1:
+        log.info(f"{cfg.data}: read {a_few(sorted(books))} like any other text; for a split, use a name like test.txt")
     splits = defaultdict(list)
     for name in parts:
-        splits[split_of(name)].append(name)
+        splits["" if name in books else split_of(name)].append(name)
     if len(splits) == 1 or (cfg.new_data and "train" not in splits):
         return {"train": list(parts)}
     others = splits.pop("", [])
     if others and not holds_the_training_text(others, splits.get("train", []), parts, cfg.data):
         log.info(f"{cfg.data}: left out {a_few(others)}, whose name is no split's")
     elif others:
-        splits["train"] = [name for name in parts if split_of(name) in ("train", "")]
+        splits["train"] = [name for name in parts if name in books or split_of(name) in ("train", "")]
     require("train" in splits, f"{cfg.data} has only held-out parts ({a_few(list(parts))}); add one named train")
     for split in sorted(splits.keys() - {"train"}):
         log.info(f"{cfg.data}: took {a_few(splits[split])} as the {split} split")
@@ -80,23 +82,15 @@ def holds_the_training_text(others: list[str], named: list[str], parts: dict[str
     return True
 
 
-def format_2_splits(names: list[str], train_on_others: bool) -> dict[str, list[str]]:
+def older_splits(names: list[str], rules: TextRules, are_files: bool) -> dict[str, list[str]]:
     """An older run goes on with the splits that it began with."""
-    if "train" not in map(split_of, names):
-        return {"train": names}
-    splits = defaultdict(list)
-    for name in names:
-        if split_of(name) or train_on_others:
-            splits[split_of(name) or "train"].append(name)
-    return splits
-
-
-def format_1_splits(names: list[str]) -> dict[str, list[str]]:
-    named = {name: match[1] for name in names if (match := SPLIT_NAME.search(name.lower()))}
-    splits = defaultdict(list)
-    for name in names:
-        splits[named.get(name, "train") if "train" in named.values() else "train"].append(name)
-    return splits
+    splits, roles = defaultdict(list), list(map(split_of, names))
+    if not rules.knows_all_split_names:
+        roles = [match[1] if (match := SPLIT_NAME.search(name.lower())) else "" for name in names]
+    for name, role in zip(names, roles, strict=True):
+        if role or are_files or not rules.knows_all_split_names:
+            splits[role or "train"].append(name)
+    return splits if "train" in roles else {"train": names}
 
 
 def a_few(names: list[str]) -> str:
@@ -119,7 +113,8 @@ def list_files(root: Path) -> dict[str, Path]:
 
 
 def is_table(path: Path, cfg: Any) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES or (path.suffix.lower() == ".ndjson" and cfg.run_format > 2)
+    suffix = path.suffix.lower()
+    return suffix in TABLE_SUFFIXES or (suffix == ".ndjson" and TextRules.of(cfg).reads_ndjson)
 
 
 def read_files(files: dict[str, Path], cfg: Any, code_pages: CodePages) -> dict[str, Text]:
@@ -144,7 +139,7 @@ def read_file(path: Path, key: str, cfg: Any, code_pages: CodePages) -> Text:
 
 
 def longest_record(cfg: Any) -> float:
-    return records.LONGEST_RECORD if cfg.run_format > 2 else math.inf  # no limit may lock an older run out
+    return records.LONGEST_RECORD if TextRules.of(cfg).refuses_faults else math.inf
 
 
 def from_hub(cfg: Any) -> dict[str, Text]:

@@ -1,17 +1,19 @@
 """The GPT's data: --data as an array of tokens for each split."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from trueloop.base.files import digest
 from trueloop.messages import require
-from trueloop.tasklib.warm_start import check_start
+from trueloop.rules.texts import TextRules
+from trueloop.tasklib.warm_start import cannot_tell, check_start, lacks_record
 from trueloop.text import held_out, nanogpt, sources
 from trueloop.text.cache import cached_tokens
-from trueloop.text.code_pages import CodePages, Format1CodePages
+from trueloop.text.code_pages import CodePages
 from trueloop.text.held_out import Part
 from trueloop.text.sampling import length_and_temperature
 from trueloop.text.vocabularies import read_tokenizer, vocabulary_of
@@ -19,36 +21,37 @@ from trueloop.text.vocabularies import read_tokenizer, vocabulary_of
 Tokens = dict[str, np.ndarray]  # by split
 
 
-@dataclass
-class TextOptions:
-    text_column: str = "text"  # where JSON Lines, Parquet and Hub data keep their text
-    encoding: str | None = None  # of the text files, such as cp1250 (default: detected)
-    tokenizer: str | None = None  # a name on the Hugging Face Hub, a folder or a tokenizer.json (default: bytes)
-    folds: int | None = None  # cut the text before the test split into this many parts, in place of --val-fraction
-    fold: int | None = None  # the part to validate on, from 0
-    split_copies: bool | None = None  # score held-out passages even if they are trained on too
-    new_tokens: int | None = None  # the length of a sample, after its prompt (default: 160)
-    temperature: float | None = None  # of a sample; 0 takes the likeliest token (default: 0.8)
-
-    MAY_CHANGE: ClassVar[set[str]] = {"new_tokens", "temperature"}
-
-
 def load_tokens(cfg: Any) -> tuple[Tokens, dict]:
     """The tokens of each split, and the facts to save beside the weights."""
     require(cfg.context > 0, "--context must be above 0")
     length_and_temperature(cfg)  # refused now, and not at the first preview
     check_start(cfg, needs="", same=" ".join(name for name in ("heads", "token_shift") if hasattr(cfg, name)))
-    files = nanogpt.find_files(cfg.data) if cfg.data and cfg.run_format > 1 else {}
-    parts, meta = load_token_files(files, cfg) if files else load_text(cfg)
-    if cfg.text_column != "text" and cfg.run_format > 2 and not cfg.evaluate:
+    parts, meta = load_parts(cfg)
+    if cfg.text_column != "text" and TextRules.of(cfg).refuses_faults and not cfg.evaluate:
         has_records = any(part.cells for part in parts.values())
         require(has_records, f"--text-column is for JSON and Parquet, and {cfg.data} is read as plain text; drop it")
-    parts, facts = held_out.split(parts, vocabulary_of(meta), cfg)
+    is_unrecorded = cfg.meta and "trained_text" not in cfg.meta and lacks_record(cfg)
+    parts, facts = held_out.split(parts, vocabulary_of(meta), cfg, trained_before(cfg) if is_unrecorded else None)
     tokens = {name: part.tokens for name, part in parts.items()}
     for name, ids in tokens.items():
         least = cfg.context + 1 if name == "train" and not cfg.evaluate else 2
         require(len(ids) >= least, f"{cfg.data} is empty or too short: {name} has {len(ids)} of {least} tokens needed")
     return tokens, meta | facts
+
+
+def load_parts(cfg: Any) -> tuple[dict[str, Part], dict]:
+    files = nanogpt.find_files(cfg.data) if cfg.data and TextRules.of(cfg).reads_token_files else {}
+    return load_token_files(files, cfg) if files else load_text(cfg)
+
+
+def trained_before(cfg: Any) -> Part:
+    """The training text of --init-from, from this run's --data or else its own, whichever is as it was."""
+    first = SimpleNamespace(**vars(cfg) | cfg.first_settings | {"folds": None, "tokenizer": None})
+    for data in [cfg.data] + ([first.data] if Path(first.data or "").expanduser().exists() else []):
+        parts, keys = load_parts(cfg if data == cfg.data else first)
+        if keys["train"] == cfg.meta.get("train"):
+            return held_out.cut(parts, first)["train"]
+    raise cannot_tell(f"--init-from {cfg.init_from}")
 
 
 def vocabulary_size(meta: dict) -> int:
@@ -68,7 +71,7 @@ def chosen_vocabulary(cfg: Any) -> dict[str, Any]:
 
 
 def load_text(cfg: Any) -> tuple[dict[str, Part], dict]:
-    code_pages = Format1CodePages(cfg) if cfg.run_format == 1 and not cfg.new_data else CodePages(cfg)
+    code_pages = CodePages(cfg, () if TextRules.of(cfg).guesses_code_pages or cfg.new_data else ("utf-8", "cp1252"))
     texts = sources.find(cfg, code_pages)
     described = chosen_vocabulary(cfg)
     vocabulary = vocabulary_of(described)

@@ -100,17 +100,15 @@ def cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
     yield unfinished
 
 
+subwords = functools.lru_cache(maxsize=1)(Subwords)  # each sample needs it again
+
+
 def vocabulary_of(meta: dict) -> Vocabulary:
     if "tokenizer" in meta:
         return subwords(meta["tokenizer"])
     if "characters" in meta:
         return Characters(meta["characters"])
     return Numbers(meta["token_ids"]) if "token_ids" in meta else Vocabulary()
-
-
-@functools.lru_cache(maxsize=1)  # each sample needs it again
-def subwords(tokenizer_json: str) -> Subwords:
-    return Subwords(tokenizer_json)
 
 
 def read_tokenizer(name: str) -> str:
