@@ -24,18 +24,34 @@ def to_device(batch: Any) -> Any:
         return changed(batch, lambda item: item.to(here.device))
     # From pinned memory and on a stream of its own, the copy overlaps the work that the GPU is still doing.
     training, copying = backend.current_stream(), copy_stream(here.device)
-    with backend.stream(copying):
-        moved = changed(pinned(batch), lambda item: send_to_device(item, here.device, non_blocking=True))
+
+    def move(item: Any) -> Any:
+        if not can_be_recorded(item):  # so on the stream that will read it
+            return send_to_device(item, here.device, non_blocking=True)
+        with backend.stream(copying):
+            item = send_to_device(item, here.device, non_blocking=True)
+        for leaf in leaves(item):
+            if is_plain(leaf) and not leaf.is_cpu:
+                leaf.record_stream(training)  # or the next copy could get its memory while training still reads it
+        return item
+
+    moved = changed(pinned(batch), move)
     training.wait_stream(copying)
-    for leaf in leaves(moved):
-        if is_dense(leaf) and not leaf.is_cpu:
-            leaf.record_stream(training)  # or the next copy could get its memory while training still reads it
     return moved
+
+
+def is_plain(item: Any) -> bool:
+    return is_dense(item) and not item.is_nested
+
+
+def can_be_recorded(item: Any) -> bool:
+    """Whether record_stream reaches all of its memory. A sparse or jagged tensor, or an object, may hide some."""
+    return all(is_plain(leaf) or isinstance(leaf, str | int | float | None) for leaf in leaves(item))
 
 
 def pinned(batch: Any) -> Any:
     def pin(item: Any) -> Any:
-        if not (is_dense(item) and item.is_cpu):
+        if not (is_plain(item) and item.is_cpu):
             return item
         return (item.contiguous() if 0 in item.stride() else item).pin_memory()  # it fails on an expanded tensor
 

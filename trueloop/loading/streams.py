@@ -191,6 +191,5 @@ def can_seek(stream: Any) -> bool:
 def loses_its_buffer(stage: Any) -> bool:
     """Whether a pipeline of `datasets` has a `shuffle` in it, whose buffer is not in its state."""
     earlier = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
-    return "BufferShuffled" in type(stage).__name__ or any(
-        loses_its_buffer(each) for each in earlier if each is not None
-    )
+    shuffles = "BufferShuffled" in type(stage).__name__
+    return shuffles or any(loses_its_buffer(each) for each in earlier if each is not None)

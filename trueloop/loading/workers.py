@@ -2,69 +2,77 @@
 
 import multiprocessing
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from trueloop.loading.pieces import Part
-from trueloop.loading.rows import Place
+from trueloop.loading.rows import Place, Source
 from trueloop.messages import require
 from trueloop.processes import here
 
 
 @dataclass
-class Parts(Dataset):
-    part_at: Callable[[Place, int], Part]
-    size: int
+class Calls(Dataset):
+    function: Callable[[Any], Any]
 
-    def __getitem__(self, place: Place) -> Part:
-        return self.part_at(place, self.size)
+    def __getitem__(self, argument: Any) -> Any:
+        return self.function(argument)
 
 
 class Prefetcher:
-    """Stands in for `part_at`."""
+    """Stands in for `part_at`. Each worker first calls start_worker(its number, the step at which it was forked)."""
 
-    def __init__(self, part_at: Callable[[Place, int], Part], workers: int, rows_an_epoch: float) -> None:
-        require("fork" in multiprocessing.get_all_start_methods(), "this system cannot fork; drop --workers")
+    def __init__(
+        self, part_at: Callable[[Place, int], Part], workers: int, source: Source, start_worker: Callable
+    ) -> None:
         here.cleanup.callback(self.close)
-        self.part_at, self.workers, self.rows_an_epoch = part_at, workers, rows_an_epoch
+        self.part_at, self.workers, self.source, self.start_worker = part_at, workers, source, start_worker
         self.expected: tuple = ()
-        self.parts: Generator[Part, None, None] | None = None
+        self.parts: Generator[Any, None, None] | None = None
 
-    def __call__(self, place: Place, size: int, rows_a_piece: int) -> Part:
-        if not self.parts or self.expected != (place, size, rows_a_piece):  # what was fetched ahead is of no use
-            self.close()
-            self.parts = self.prefetch(place, size)
-        self.expected = place.after(size, self.rows_an_epoch), size, rows_a_piece
-        return next(self.parts)
+    def __call__(self, place: Place, following: Place, size: int, rows_a_piece: int) -> Part:
+        is_expected = self.expected == (place, size, rows_a_piece)
+        self.expected = following, size, rows_a_piece
+        if self.parts and is_expected:
+            span, part = next(self.parts, ("", None))
+            if part and span == str((place, following)):  # else they have run out, or hold a Mixture's old weights
+                return part
+        self.close()
+        work = partial(self.span_and_part, size=size)
+        start = partial(self.start_worker, step=place.step)
+        self.parts = in_workers(work, self.source.places_from(place, size), self.workers, start)
+        return next(self.parts)[1]
 
-    def prefetch(self, place: Place, size: int) -> Generator[Part, None, None]:
-        yield from DataLoader(
-            Parts(self.part_at, size),
-            batch_size=None,
-            sampler=self.places_from(place, size),
-            num_workers=self.workers,
-            collate_fn=lambda part: part,
-            pin_memory=here.device.type == "cuda",
-            generator=torch.Generator(),  # or starting would draw from the global one
-            multiprocessing_context="fork",
-            worker_init_fn=outlive_stop_signals,
-        )
-
-    def places_from(self, place: Place, size: int) -> Iterator[Place]:
-        while True:
-            yield place
-            place = place.after(size, self.rows_an_epoch)
+    def span_and_part(self, place: Place, size: int) -> tuple[str, Part]:
+        return str((place, self.source.after(place, size))), self.part_at(place, size)
 
     def close(self) -> None:
         if self.parts:
             self.parts.close()
 
 
-def outlive_stop_signals(worker: int) -> None:
-    """A worker that died of the signal would crash the run before it saves."""
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def in_workers(function: Callable, arguments: Iterable, workers: int, start: Callable[[int], None]) -> Generator:
+    require("fork" in multiprocessing.get_all_start_methods(), "this system cannot fork; drop --workers")
+
+    def start_worker(number: int) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a worker that died of it would crash the run before it saves
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        start(number)
+
+    yield from DataLoader(
+        Calls(function),
+        batch_size=None,
+        sampler=arguments,
+        num_workers=workers,
+        collate_fn=lambda result: result,
+        pin_memory=here.device.type == "cuda",
+        generator=torch.Generator(),  # or starting would draw from the global one
+        multiprocessing_context="fork",
+        worker_init_fn=start_worker,
+    )
