@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Here:
     on_cpu: bool = True
     hosts: Any = None  # the gloo group that carries `gather`; None for a lone process
     writers: Any = None  # another, for the threads that write checkpoints
+    timeout: timedelta | None = None  # for every process group; torch gives a new one its own default
     cleanup: ExitStack = field(default_factory=ExitStack)  # unwound when the run ends
     started: float = field(default_factory=time.monotonic)
 

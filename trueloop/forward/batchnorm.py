@@ -27,26 +27,26 @@ def reestimate(forward: Forward, sets: dict[str, Any]) -> dict[str, Any]:
 
 def statistics(forward: Forward, weights: dict[str, Tensor], layers: dict[str, Any]) -> dict[str, Tensor]:
     """The plain mean over all micro-batches. Dropout is off, as it will be when the statistics are used."""
-    totals, momenta = Totals(), {layer: layer.momentum for layer in layers.values()}
+    totals = Totals()
     with forward.evaluating(weights):
-        for layer in momenta:
+        for layer in layers.values():
             layer.momentum = None  # a plain mean, for a layer that runs more than once in a micro-batch
         for micro_batch in forward.batches.first(forward.cfg.bn_batches):
             scored = replace(micro_batch, part=replace(micro_batch.part, held_out=True))
             totals.add(measure(forward, layers, micro_batch), scored)
-        for layer, momentum in momenta.items():
-            layer.momentum = momentum
     totals.all_reduce()
     return {key: torch.from_numpy(amount / count).to(weights[key]) for key, (amount, count) in totals.items()}
 
 
 def measure(forward: Forward, layers: dict[str, Any], micro_batch: MicroBatch) -> Pairs:
-    """One row has no statistics, and those that are not finite are left out, as in training."""
+    """One value has no statistics, and those that are not finite are left out, as in training."""
     for layer in layers.values():
         layer.reset_running_stats()
-        layer.train(micro_batch.rows > 1)
+        layer.train(micro_batch.rows > 0)
+    forward.batch_norms.prepare_for(micro_batch.rows)
     reseed(forward.cfg.seed, "batchnorm", micro_batch.part.step, micro_batch.number)
-    forward.call(forward.task.run_batch, to_device(micro_batch.data), forward.cfg)
+    forward.with_model(forward.task.run_batch, to_device(micro_batch.data), forward.cfg)
+    forward.batch_norms.release()
     pairs = {
         f"{name}.{kind}".lstrip("."): (getattr(layer, kind).float() * calls, calls)
         for name, layer in layers.items()

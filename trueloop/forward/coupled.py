@@ -56,7 +56,8 @@ class CoupledLoss:
         loss.backward()
         # A value that the loss does not use gives no gradient, which to an optimizer is not the same as one of 0.
         self.gradients = {name: leaf.grad.conj() for name, leaf in leaves.items() if leaf.grad is not None}
-        reports = self.start == 0 and part.pieces[0].rows if part.pooled else True  # one process does
+        has_first_row = self.start == 0 and any(piece.rows for piece in part.pieces)
+        reports = has_first_row or not part.pooled  # one process does
         self.unreported = pairs | {"loss": (loss.detach(), count)} if reports else {}
 
     def with_loss(self, outputs: Pairs, rows: int) -> Pairs:

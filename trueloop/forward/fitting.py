@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trueloop.forward.model_state import load
+from trueloop.forward.unlisted import UNLISTED
 from trueloop.messages import require
 
 
@@ -21,7 +22,7 @@ def load_exactly(model: nn.Module, saved: dict[str, Any], may_lack: Any = ()) ->
     misfits = [
         f"{name} is {shape_in(saved, name)} there and {shape_in(wanted, name)} in the model"
         for name in {**wanted, **saved}
-        if (name in saved or name not in may_lack) and not fits(name, saved, wanted)
+        if name != UNLISTED and (name in saved or name not in may_lack) and not fits(name, saved, wanted)
     ]
     require(not misfits, f"{len(misfits)} weights do not fit this model: {'; '.join(misfits[:4])}")
     try:

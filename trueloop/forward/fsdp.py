@@ -8,10 +8,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
+import torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
+from trueloop.base import accelerate_patches
 from trueloop.config.launcher import hybrid_replicas
 from trueloop.messages import require
 from trueloop.processes import here
@@ -26,9 +29,19 @@ def configure(accelerator: Accelerator, model: nn.Module, shards: bool) -> None:
     for unit in units if shards and here.on_cpu else ():  # where gathering the next unit early only takes memory
         unit.register_forward_pre_hook(lambda unit, _: unit.set_modules_to_backward_prefetch([unit]))
     if shards:
-        shares_a_card = here.device.type == "cuda" and torch.distributed.get_backend() == "gloo"
+        shares_a_card = here.device.type == "cuda" and dist.get_backend() == "gloo"
         require(not shares_a_card, "FSDP needs a GPU for each process; start fewer, or use --parallel zero")
-        switch_on(accelerator, plugin_for(units))
+        accelerate_patches.use_fsdp(accelerator, plugin_for(units), mesh_of(hybrid_replicas(here.processes)))
+
+
+def abandon_pass(root: Any) -> None:
+    """After an error FSDP takes itself to be in mid-pass, with whole weights, and would not gather them again."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    for unit in reversed(list(root.modules())):  # an older torch: run the hooks that the error skipped
+        if hasattr(unit, "_get_fsdp_state") and unit._get_fsdp_state()._training_state.name == "FORWARD":
+            unit._get_fsdp_state()._post_forward(unit, (), None)
 
 
 def choose_units(model: nn.Module) -> list[nn.Module]:
@@ -73,9 +86,7 @@ def unit_class(base: type, recompute: bool) -> type:
 @contextmanager
 def spare_buffers(unit: nn.Module) -> Iterator[None]:
     """So that running a block again does not move its BatchNorm statistics again."""
-    originals = [
-        (module, name, buffer) for module in unit.modules() for name, buffer in module.named_buffers("", False)
-    ]
+    originals = [(module, *named) for module in unit.modules() for named in module.named_buffers(recurse=False)]
     for module, name, buffer in originals:
         setattr(module, name, buffer.clone())
     try:
@@ -100,13 +111,11 @@ def plugin_for(units: list[nn.Module]) -> FullyShardedDataParallelPlugin:
     )
 
 
-def switch_on(accelerator: Accelerator, plugin: FullyShardedDataParallelPlugin) -> None:
-    """By hand, since on a CPU Accelerate would take the plugin and give DDP. So the tests run what a GPU runs."""
-    state, replicas = accelerator.state, hybrid_replicas(here.processes)
-    PartialState().distributed_type = state.distributed_type = DistributedType.FSDP
-    state.fsdp_plugin = plugin
-    state.parallelism_config = ParallelismConfig(dp_replicate_size=replicas, dp_shard_size=here.processes // replicas)
-    names = tuple(state.parallelism_config.fsdp_dim_names)
-    shape = (replicas, here.processes // replicas)[-len(names) :]
-    state.device_mesh = torch.distributed.device_mesh.init_device_mesh(here.device.type, shape, mesh_dim_names=names)
-    accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True  # or accumulated gradients would stay whole
+def mesh_of(replicas: int) -> DeviceMesh:
+    """With the names that Accelerate looks for. The groups of init_device_mesh would not have our timeout."""
+    if replicas == 1:
+        world: Any = dist.group.WORLD
+        return DeviceMesh.from_group(world, here.device.type, mesh_dim_names=("dp_shard_cp",))
+    ranks = torch.arange(here.processes, device="cpu").view(replicas, -1)
+    groups = [dist.new_subgroups_by_enumeration(members.tolist(), here.timeout)[0] for members in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, here.device.type, ranks, mesh_dim_names=("dp_replicate", "dp_shard_cp"))

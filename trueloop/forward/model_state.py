@@ -1,22 +1,23 @@
-"""A model's state as it really is: weights, buffers, extra state and modes, in whatever wrappers."""
+"""The one record of a model's state: weights, buffers, extra state, attributes and modes, in whatever wrappers.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+`Snapshot` puts all of it back after a probe, `Rollback` the buffers after a skipped update, and `Unlisted` has what
+`state_dict` leaves out.
+"""
+
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from trueloop.base.tensors import as_vector, cloned, cut_like, fill_from, is_sharded, sharded_like, sums_of_bits
+from trueloop.base.tensors import Shared, is_sharded, sharded_like, sums_of_bits
+from trueloop.forward.rollback import Rollback
+from trueloop.forward.unlisted import UNLISTED, Unlisted, put_unlisted
 from trueloop.messages import require
 from trueloop.processes import here
 from trueloop.settings import Settings
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """Where a tensor lives. A module may put a new buffer there at any time."""
 
     module: nn.Module
@@ -45,15 +46,14 @@ class ModelState:
         self.model = model
         self.slots = slots_of(model)
         self.buffers = {key: slot for key, slot in self.slots.items() if not isinstance(slot.get(), nn.Parameter)}
+        self.weight_names = self.slots.keys() - self.buffers.keys()
         self.modules = list(model.modules())
-        self.with_extra_state = [m for m in self.modules if type(m).get_extra_state is not nn.Module.get_extra_state]
+        self.rollback = Rollback(self.modules)
+        self.unlisted = Unlisted(model)
         saves_frozen = getattr(task, "SAVE_FROZEN", True)
         self.unsaved = set() if (saves_frozen(cfg) if callable(saves_frozen) else saves_frozen) else frozen_names(model)
         self.was_trainable = [weight.requires_grad for weight in model.parameters()]
         self.stays_frozen = bool(here.processes > 1 or cfg.strategy or self.unsaved)
-        self.is_remembered = False
-        self.before: list[tuple[list[Slot], list[torch.Size], Tensor]] = []
-        self.odd_before: dict[Any, Any] = {}
         self.outline: list[int] = []
         self.unsaved_sums: list[int] | None = None
 
@@ -68,9 +68,23 @@ class ModelState:
         return [weight for weight, was in zip(self.weights, self.was_trainable, strict=True) if was]
 
     def to_save(self) -> dict[str, Any]:
-        return {name: value for name, value in self.model.state_dict().items() if name not in self.unsaved}
+        return self.without_unsaved(self.model.state_dict())
 
-    def require_same_weights(self) -> None:
+    def without_unsaved(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in state.items() if name not in self.unsaved}
+
+    def with_unsaved(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A whole state_dict, with the versions of the modules."""
+        whole = self.model.state_dict()
+        whole.update(saved)
+        return whole
+
+    def by_kind(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those of the weights are alike on all processes, and the rest may differ."""
+        weights = Shared({name: value for name, value in values.items() if name in self.weight_names})
+        return {"weights": weights, "buffers": {name: value for name, value in values.items() if name not in weights}}
+
+    def require_same_outline(self) -> None:
         """A checkpoint must fit the model that build_model makes, and the optimizer must hold all that is used."""
         outline = [id(weight) for module in self.modules for weight in module._parameters.values()]
         outline += [len(module._modules) for module in self.modules]
@@ -100,88 +114,16 @@ class ModelState:
         for name, before, now in zip(names, self.unsaved_sums, sums, strict=True):
             require(before == now, f"the frozen weight {name} has changed, and would be lost; drop SAVE_FROZEN = False")
 
-    def remember(self) -> None:
-        """Copy all that a forward pass may change, a dtype's buffers as one vector."""
-        self.is_remembered = True
-        if not self.buffers and not self.with_extra_state:
-            return
-        by_type: dict[torch.dtype, list[Slot]] = {}
-        self.odd_before = {module: cloned(module.get_extra_state()) for module in self.with_extra_state}
-        for slot in dict.fromkeys(self.buffers.values()):
-            buffer = slot.get()
-            if buffer.layout == torch.strided:
-                by_type.setdefault(buffer.dtype, []).append(slot)
-            else:
-                self.odd_before[slot] = buffer.clone()
-        self.before = [
-            (slots, [slot.get().shape for slot in slots], as_vector(map(Slot.get, slots))) for slots in by_type.values()
-        ]
-
-    def restore_if(self, skipped: Tensor) -> None:
-        """Sparse buffers, extra state and buffers that have changed their shape make the host wait."""
-        for slots, shapes, before in self.before:
-            buffers = [slot.get() for slot in slots]
-            if shapes == [buffer.shape for buffer in buffers]:
-                fill_from(torch.where(skipped, before, as_vector(buffers)), buffers)
-            elif skipped:
-                for slot, old in zip(
-                    slots, cut_like(before, [torch.empty(s, device="meta") for s in shapes]), strict=True
-                ):
-                    setattr(slot.module, slot.name, old.clone())
-        for owner, value in self.odd_before.items() if self.odd_before and skipped else ():
-            if isinstance(owner, Slot):
-                setattr(owner.module, owner.name, value.clone())
-            else:
-                owner.set_extra_state(cloned(value))
-
-    def restore(self) -> None:
-        self.restore_if(torch.ones((), dtype=torch.bool, device=here.device))
-
 
 def load(model: nn.Module, weights: dict[str, Any]) -> None:
     """Some of a model's state, with the versions of its modules that `state_dict` attaches."""
-    if weights:
-        state = model.state_dict()
-        for name, value in weights.items():
-            if is_sharded(state.get(name)):
-                state[name].copy_(sharded_like(state[name], value))  # at once, which spares a copy of all shards
-            else:
-                state[name] = value
-        model.load_state_dict(state)
-
-
-def start_training_mode(model: nn.Module, keep_frozen: bool) -> None:
-    """A frozen part that the task left in eval() stays there. The rest trains, even from `from_pretrained`."""
-    resting = [module for part in parts_at_rest(model) for module in part.modules() if not module.training]
-    model.train()
-    for module in resting if keep_frozen else ():
-        module.training = False
-
-
-def parts_at_rest(parent: nn.Module) -> list[nn.Module]:
-    parts = []
-    for child in parent.children():
-        trainable = [parameter.requires_grad for parameter in child.parameters()]
-        # A part without weights, such as dropout, counts only if it was put in eval() apart from its parent.
-        if not child.training and not any(trainable) and (trainable or parent.training):
-            parts.append(child)
-        else:
-            parts += parts_at_rest(child)
-    return parts
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    except RuntimeError as error:
-        if "does not require grad" in str(error):
-            raise ValueError("a probe runs without gradients; put `with torch.enable_grad():` in run_batch") from error
-        raise
-    finally:
-        model.train(modes[model])  # for modules that do more there than set the flag
-        for module, training in modes.items():
-            module.training = training
+    if not weights:
+        return
+    state = model.state_dict()
+    for name, value in weights.items():
+        if is_sharded(state.get(name)):
+            state[name].copy_(sharded_like(state[name], value))  # at once, which spares a copy of all shards
+        elif name != UNLISTED:
+            state[name] = value
+    model.load_state_dict(state)
+    put_unlisted(model, weights.get(UNLISTED, {}))

@@ -47,26 +47,22 @@ class OrderedSum:
 
     def collect(self, part: Part) -> None:
         gradients = self.take_gradients()
-        if self.running and self.running.rows:
+        if self.running and self.running.number < part.count:  # one that --skip-rows has emptied adds zeros
             self.used.update(gradients)
             self.sums[self.running.number, self.running.number + 1] = self.as_vectors(gradients)
             self.add_siblings(0, part.count)
 
     def as_vectors(self, gradients: dict[Tensor, Tensor]) -> list[Tensor]:
-        vectors = [
-            as_vector(
-                gradients[weight].to_dense() if weight in gradients else torch.zeros_like(weight) for weight in group
-            )
-            for group in by_type(self.state.trainable)
-        ]
+        def dense(weight: Tensor) -> Tensor:
+            return gradients[weight].to_dense() if weight in gradients else torch.zeros_like(weight)
+
+        vectors = [as_vector(map(dense, group)) for group in by_type(self.state.trainable)]
         uses = torch.tensor([weight in gradients for weight in self.state.trainable], dtype=torch.int32)
         return [*vectors, to_device(uses)]
 
     def add_siblings(self, start: int, end: int) -> None:
         """All that can be added on this process."""
-        if end - start > 1 and any(
-            start <= low and high <= end and high - low < end - start for low, high in self.sums
-        ):
+        if any(start <= low and high <= end and high - low < end - start for low, high in self.sums):
             middle = (start + end) // 2
             self.add_siblings(start, middle)
             self.add_siblings(middle, end)

@@ -1,5 +1,6 @@
-"""What run_batch and batch_loss may return."""
+"""What run_batch and batch_loss may return, and what of it counts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trueloop.base.tensors import is_sharded
+from trueloop.forward.strangers import leaves_of
 from trueloop.forward.totals import Pairs, by_row
 from trueloop.messages import require
 from trueloop.processes import here
@@ -75,3 +78,49 @@ def off_the_host(value: Any) -> Any:
     """A count that the task left there becomes a plain number."""
     is_scalar = isinstance(value, Tensor) and value.is_cpu and value.ndim == 0
     return value.item() if is_scalar and not value.requires_grad else value
+
+
+class Empties:
+    """Pairs with a count of 0. `mean * count` is NaN there, and must harm neither the sums nor the gradient.
+
+    A finite sum beside a count of 0 stays, since it is a part of the whole batch's sum.
+    """
+
+    def __init__(self, trusted: bool) -> None:
+        self.trusted = trusted  # the shipped tasks take plain sums, and need no such work on a GPU
+        self.hooks: list[Any] = []
+
+    def made_harmless(self, pairs: Pairs, weights: list[nn.Parameter]) -> Pairs:
+        for name, pair in pairs.items():
+            if isinstance(pair, tuple) and self.may_be_zero(pair[1]):
+                amount, count = pair
+                if not isinstance(amount, Tensor):
+                    pairs[name] = 0 if isinstance(amount, float) and not math.isfinite(amount) else amount, count
+                    continue
+                is_empty = (~amount.isfinite() | (amount == 0)) & (count == 0)
+                pairs[name] = torch.where(is_empty, 0, amount), count
+                if amount.requires_grad and amount.ndim == 0:
+                    self.mask_gradients(amount, weights, is_empty)
+        return pairs
+
+    def may_be_zero(self, count: Any) -> bool:
+        """Without waiting for the device."""
+        if isinstance(count, Tensor):
+            return count.ndim == 0 and (count.item() == 0 if count.is_cpu else not self.trusted)
+        return isinstance(count, int | float) and count == 0
+
+    def mask_gradients(self, loss: Tensor, weights: list[nn.Parameter], is_empty: Tensor) -> None:
+        """At the weights, since a division by the count makes NaN even of a gradient of 0."""
+
+        def masked(gradient: Tensor) -> Tensor:
+            if not gradient.is_sparse:
+                return torch.where(is_empty, 0, gradient)
+            return torch.sparse_coo_tensor(gradient._indices(), masked(gradient._values()), gradient.shape)
+
+        leaves = leaves_of(loss) if any(map(is_sharded, weights)) else weights  # FSDP computes with whole copies
+        self.hooks += [leaf.register_hook(masked) for leaf in leaves if leaf.requires_grad]
+
+    def clear(self) -> None:
+        """After the micro-batch's backward pass."""
+        while self.hooks:
+            self.hooks.pop().remove()

@@ -1,15 +1,14 @@
-"""Autocast, fp16's loss scale, and weights that come in 16 bits."""
+"""The type for autocast, fp16's loss scale, and weights that come in 16 bits."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate.utils import convert_to_fp32
 from torch import nn
 
 from trueloop.base.tensors import is_continuous
 from trueloop.processes import here
+from trueloop.rules.training import TrainingRules
 from trueloop.settings import Settings
 
 TYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,7 +20,7 @@ def widen(model: nn.Module, cfg: Settings) -> torch.dtype | None:
     Returns the type for autocast.
     """
     narrow = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype in TYPES.values()]
-    if not narrow or cfg.invocation.format < 3:
+    if not narrow or not TrainingRules.of(cfg).narrow_weights_widen:
         return TYPES[cfg.mixed_precision]
     kind = narrow[0].dtype
     owners = [module for module in model.modules() if any(p.requires_grad for p in module.parameters(recurse=False))]
@@ -29,11 +28,6 @@ def widen(model: nn.Module, cfg: Settings) -> torch.dtype | None:
         if is_continuous(tensor) and tensor.dtype in TYPES.values():
             tensor.data = tensor.data.float()
     return TYPES[cfg.mixed_precision] or kind
-
-
-def under_autocast(kind: torch.dtype, function: Callable, *arguments: Any) -> Any:
-    with torch.autocast(here.device.type, kind):
-        return convert_to_fp32(function(*arguments))
 
 
 class Scaler(torch.amp.GradScaler):

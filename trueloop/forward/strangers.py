@@ -13,14 +13,18 @@ STRANGER = (
 )
 
 
-def keep_from_optimizers(loss: Tensor, weights: list[nn.Parameter]) -> None:
-    """They do no harm, as in a teacher that was not frozen, until an optimizer steps one."""
+def leaves_of(loss: Tensor) -> set[Tensor]:
     waiting, seen = [loss.grad_fn], set()
     for node in waiting:
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    strangers = {node.variable for node in seen if hasattr(node, "variable")} - set(weights)
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def keep_from_optimizers(loss: Tensor, weights: list[nn.Parameter]) -> None:
+    """They do no harm, as in a teacher that was not frozen, until an optimizer steps one."""
+    strangers = leaves_of(loss) - set(weights)
 
     def refuse(optimizer: Any, *_: Any) -> None:
         held = (weight for group in optimizer.param_groups for weight in group["params"])

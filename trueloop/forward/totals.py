@@ -44,7 +44,11 @@ class Totals(dict):
         counts = {}
         for (_, number), pairs in self.terms.items():
             amount, count = pairs["loss"]
-            counts[number] = amount.detach().to(torch.promote_types(amount.dtype, torch.float32)) * 0 + count
+            kind = torch.promote_types(amount.dtype, torch.float32)
+            if here.on_cpu:  # where looking costs no wait, and less than three operations
+                counts[number] = torch.scalar_tensor(amount.item() * 0 + float(count), dtype=kind)
+            else:
+                counts[number] = amount.detach().to(kind) * 0 + count
         total = sum_over_pieces(counts, self.part)
         averaged = self.part.pooled and not self.part.ordered  # the ordered exchange sums
         return total / here.processes if averaged else total

@@ -1,6 +1,7 @@
 """One process's copy of the model, as an algorithm sees it: flat weights, saved state and counted messages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from trueloop.base.tensors import as_vector, cut_like, fill_from
 from trueloop.processes import here, wire
 
 
+@dataclass(eq=False)
 class Replica:
-    def __init__(
-        self, model: nn.Module, parameters: list, optimizer: Any, rate: Callable[[int], float], cfg: Any
-    ) -> None:
-        self.model = model
-        self.parameters = parameters  # the trainable ones
-        self.optimizer = optimizer  # `start` may put another here
-        self.rate = rate  # the learning rate of the update that follows so many updates
-        self.cfg = cfg  # with the algorithm's own options
-        self.rank, self.processes, self.total_steps = here.rank, here.processes, cfg.invocation.total_steps
+    model: nn.Module
+    parameters: list  # the trainable ones
+    optimizer: Any  # `start` may put another here
+    rate: Callable[[int], float]  # the learning rate of the update that follows so many updates
+    cfg: Any  # with the algorithm's own options
+    total_steps: int
+
+    def __post_init__(self) -> None:
+        self.rank, self.processes = here.rank, here.processes
         self.step = 0  # updates done
         self.state: dict[str, Any] = {}  # the algorithm's own; it is checkpointed
         self.bytes_sent = 0
