@@ -285,8 +285,13 @@ if __name__ == "__main__":
     cfg = Config(**vars(parser.parse_args()))
     require(Path(cfg.data).is_file(), f"there is no file {cfg.data}; check --data")
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True)  # fixed buckets: the same sums after a resume
-    on_cpu = not torch.accelerator.is_available()  # it must be told, or several CPU processes would each run alone
+    processes = int(os.getenv("WORLD_SIZE", "1"))
+    if processes == 1:
+        os.environ.pop("LOCAL_RANK", None)  # or Accelerate starts a process group, for which Windows has no NCCL
+    device = torch.accelerator.current_accelerator(check_available=True)
+    on_cpu = device is None or (device.type == "mps" and processes > 1)  # Apple's GPU has no collectives
     accelerator = Accelerator(cpu=on_cpu, mixed_precision=cfg.mixed_precision, kwargs_handlers=[ddp])
+    require(accelerator.num_processes == processes, f"processes on {device} cannot work together; start one")
     accelerator.gradient_accumulation_steps = cfg.gradient_accumulation_steps
     train(accelerator, cfg)
     accelerator.free_memory()  # DDP must go before its process group

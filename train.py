@@ -1,4 +1,4 @@
-"""Train a model, with the same result on any hardware layout and after any interruption.
+"""Train a model, with the same result after any interruption and, given --micro-batch-size, on any hardware layout.
 
     accelerate launch train.py                               # a small GPT on Python's own source
     accelerate launch train.py --data book.txt --out runs/a  # on your text; repeat it to resume
@@ -21,7 +21,10 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from trueloop import EMA, Batches, Forward, History, Optimizer, RunFolder, Scheduler, Totals, launch, reseed, text
+from trueloop import EMA, Batches, Forward, History, Optimizer, RunFolder, Scheduler, Totals
+
+# isort: split
+from trueloop import launch, prepare, reseed, text
 from trueloop.settings import Amount, Count, Factor, Positive, PositiveInt, Settings, Share
 
 
@@ -70,6 +73,7 @@ class Options(Config, text.TextOptions):
     context: PositiveInt = 64  # tokens that the model sees at once
     layers: PositiveInt = 4  # Transformer blocks
     width: PositiveInt = 128  # size of the residual stream
+    mlp_width: PositiveInt | None = None  # size of each MLP's hidden layer (default: 4 times --width)
     heads: PositiveInt = 4  # attention heads
     dropout: Share = 0.0  # on each block's two outputs
     token_shift: bool = True  # half of each MLP's input comes from the token before, which speeds early learning
@@ -98,8 +102,8 @@ class Block(nn.Module):
         self.cfg = cfg
         self.qkv = nn.Linear(cfg.width, 3 * cfg.width, bias=False)
         self.mix = nn.Linear(cfg.width, cfg.width, bias=False)
-        self.up = nn.Linear(cfg.width, 4 * cfg.width, bias=False)
-        self.down = nn.Linear(4 * cfg.width, cfg.width, bias=False)
+        self.up = nn.Linear(cfg.width, cfg.mlp_width or 4 * cfg.width, bias=False)
+        self.down = nn.Linear(self.up.out_features, cfg.width, bias=False)
         self.dropout = nn.Dropout(cfg.dropout)
         nn.init.zeros_(self.mix.weight)  # each block starts as the identity
         nn.init.zeros_(self.down.weight)
@@ -153,8 +157,8 @@ def build_model(cfg: Options, meta: dict) -> nn.Module:
 def run_batch(model: nn.Module, batch: Any, cfg: Options) -> dict:
     """Named (sum, count) pairs, never means. Each is logged as sum / count, and "loss" alone is optimized.
 
-    For a second loss term, add its sum to the loss's sum (one count divides both), and return it as a pair of its
-    own too, to see its curve. Add it only `if model.training`, or it counts in val/loss, which picks the best weights.
+    For a second loss term, add its sum to the loss's sum (one count divides both), or a penalty times the count, and
+    return it as a pair too, to see its curve. Add it only `if model.training`, or it counts in val/loss as well.
     """
     inputs, targets = batch
     cross_entropy = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
@@ -168,8 +172,9 @@ def metrics(totals: dict, meta: dict) -> dict:  # optional, like the three funct
 
 
 def flops_per_row(cfg: Options, meta: dict) -> float:
-    blocks = cfg.layers * (12 * cfg.width + 2 * cfg.context)
-    return 6 * cfg.context * cfg.width * (blocks + text.vocabulary_size(meta))
+    attention = 4 * cfg.width + 2 * cfg.context
+    mlp = 2 * (cfg.mlp_width or 4 * cfg.width)
+    return 6 * cfg.context * cfg.width * (cfg.layers * (attention + mlp) + text.vocabulary_size(meta))
 
 
 def preview(model: nn.Module, batch: Any, totals: dict, cfg: Options, meta: dict) -> dict:
@@ -220,7 +225,8 @@ def probe(task: Any, forward: Forward, batches: Batches, weight_sets: dict, most
     scores: dict[str, float] = {}
     totals: dict[str, Totals] = {}
     for split in batches.held_out_names:
-        for name, weights in (weight_sets if split == "val" else {split: weight_sets["val"]}).items():
+        to_score = weight_sets if split == "val" else {split: weight_sets["val"]}  # by the name of their scores
+        for name, weights in to_score.items():
             sums = totals[name] = Totals()  # sums, unlike Accelerate's gathered means, count each row exactly once
             with forward.evaluating(weights):  # eval() and no_grad(); afterwards the model is as it was
                 for micro_batch in batches.held_out(split, most_rows):
@@ -280,20 +286,22 @@ def train(task: Any, cfg: Config) -> dict:
     """A whole run, on each of its processes. Returns its summary."""
     # Looking for unused parameters also keeps DDP's buckets fixed, and so its sums the same after a resume.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+    ddp.gradient_as_bucket_view = True  # saves a copy of the gradients, so clone a .grad that you keep for later
     accelerator = Accelerator(mixed_precision=cfg.mixed_precision, kwargs_handlers=[ddp])
     folder = RunFolder(cfg)
     batches = Batches(task, cfg)  # calls load_data
     reseed(cfg.seed, "model")
     model = task.build_model(cfg, batches.meta)  # all weights that train must be in it
-    forward = Forward(model, task, batches, accelerator)  # a module that calls run_batch(model, batch, cfg)
+    forward = Forward(model, task, batches, accelerator)  # a module that calls run_batch on a micro-batch
     forward.load_weights(strip_module_prefix(folder.first_weights(forward), model))  # if --init-from gives any
     if summary := folder.earlier_result(forward):  # it refuses a folder of other settings, data or code
         return summary
 
     prepared = accelerator.prepare(forward)  # under DDP or FSDP; `model` stays plain, and has the same weights
     optimizer = Optimizer(forward, task, cfg)  # a torch optimizer: the task's build_optimizer, or else --optimizer
-    scheduler = Scheduler(optimizer, scheduled_rate, task, cfg)  # unprepared, or it would step once for each process
+    scheduler = Scheduler(optimizer, scheduled_rate, task, cfg)  # Accelerate's would step once for each process
     ema = EMA(forward, cfg.ema_decay)
+    optimizer, scheduler, ema = prepare(forward, optimizer, scheduler, ema)  # torch's own may stand for any of them
     history = History(accelerator, optimizer, cfg)  # makes accelerator.log write history.csv too, and take tensors
     progress = Progress()
 
@@ -301,9 +309,9 @@ def train(task: Any, cfg: Config) -> dict:
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}
     state |= {"batches": batches, "history": history, "progress": progress}
     resumed = load_checkpoint(folder, state)
-    folder.start(history)
+    folder.start(history)  # in a new run it first tries run_batch on a few rows, to see that the loss is a sum
 
-    def probe_and_keep_best() -> None:
+    def probe_and_keep_best() -> None:  # all processes must call it
         weight_sets = optimizer.weights_to_score(ema)  # state_dicts, by "val" and "val_ema"; None is the model itself
         scores, totals = probe(task, forward, batches, weight_sets, cfg.probe_rows)
         accelerator.log(scores | forward.previews(weight_sets["val"], totals, progress.step), step=progress.step)
@@ -319,13 +327,13 @@ def train(task: Any, cfg: Config) -> dict:
         probe_and_keep_best()
     bar = tqdm(total=batches.total_steps, initial=progress.step, disable=None if accelerator.is_main_process else True)
     while not (status := reason_to_end(progress, batches.total_steps, folder, cfg)):
-        # One update. Its rows and noise follow from the seed and the step, and the host never waits for the GPU.
+        # One update. Its rows and noise follow from the seed and the step, and no line here waits for the GPU.
         batch = batches.take(cfg.batch_size)  # this process's share of the rows, as a list of micro-batches
         totals = accumulate_gradients(accelerator, prepared, forward, batch)
         reseed(cfg.seed, "update", progress.step)  # so noise that is drawn from here on is the same on all processes
         # Read or change the gradients here. A weight whose .grad is None stays as it is.
         grad_norm = optimizer.clip_grad_norm_(cfg.clip_norm)  # as torch's, but for sparse and sharded gradients too
-        applied = grad_norm.isfinite()  # false too if the loss was not finite, or the batch had no targets
+        applied = grad_norm < math.inf  # false for NaN too: a loss that was not finite, or a batch with no targets
         optimizer.found_inf = ~applied  # then the step changes nothing; decided on the device, as under GradScaler
         optimizer.step()
         optimizer.zero_grad()

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from trueloop.base.tensors import full_tensor, is_sharded, local, sharded_like
 
 USUAL = {(Tensor, torch.float32, torch.strided)}
+ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a CPU would make one of a plain number, for each use
 MOST_GATHERED = 1 << 23  # numbers that Muon gathers from FSDP's shards at a time, unless one matrix has more
 
 
@@ -24,12 +24,12 @@ class Fused(torch.optim.Optimizer):
         self.state = defaultdict(dict)
         self.defaults = param_groups[1] | {"params": None}  # torch's schedulers look for the momentum there
 
-    @torch.no_grad()
     def step(self, skipped: Tensor | None = None) -> None:  # type: ignore[override]
         """`skipped` is 1 or 0, as a 32-bit scalar on the device."""
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self.step_group(weights, group, skipped)
+        with torch.set_grad_enabled(False):
+            for group in self.param_groups:
+                if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                    self.step_group(weights, group, skipped)
 
     def step_group(self, weights: list, group: dict, skipped: Tensor | None) -> None:
         raise NotImplementedError
@@ -120,7 +120,9 @@ class AdamWMuon(Fused):
 
     def adamw(self, weights: list, group: dict, skipped: Tensor | None) -> None:
         for values, gradients, first, second, steps in as_kernels_need(list(map(self.adamw_row, weights))):
-            adamw(
+            # The kernel itself: torch's `adamw` would sort these by device and type again, which costs as much.
+            torch._foreach_add_(steps, [ONE] * len(steps) if steps[0].is_cpu else 1)
+            torch._fused_adamw_(
                 values,
                 gradients,
                 first,
@@ -134,9 +136,10 @@ class AdamWMuon(Fused):
                 eps=1e-8,
                 amsgrad=False,
                 maximize=False,
-                fused=True,
                 found_inf=skipped,
             )
+            if skipped is not None:
+                torch._foreach_sub_(steps, [skipped] * len(steps))
 
     def adamw_row(self, weight: Any) -> list[Tensor]:
         state = self.state[weight]

@@ -48,6 +48,10 @@ def put_together(optimizer: Any, weights: dict[str, Tensor], slots: dict[str, di
                 loaded[key] = value.to(loaded[key].device)
 
 
+def settings_of(group: dict) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if isinstance(value, int | float | str | tuple | torch.dtype)}
+
+
 def survives(value: Any) -> bool:
     """torch's load_state_dict builds each iterable anew from its items, which garbles texts, arrays and the like."""
     if type(value) in (list, tuple, dict):

@@ -1,19 +1,21 @@
-"""Setting the rate: by the script's function, a rarer schedule, or the task's own scheduler."""
+"""Setting the rate: by the script's function, a rarer schedule, or the user's own scheduler."""
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trueloop.config import direction
-from trueloop.config.conflicts import left_to_the_task
+from trueloop.config.invocation import refuse_if_new
+from trueloop.config.reads import reads
 from trueloop.messages import require
+from trueloop.optim.building import needs_arguments, parts_of
 from trueloop.optim.optimizer import Optimizer
 from trueloop.settings import Settings
 
 RARER = ("cosine-step", "step", "onecycle", "plateau")
+FLAGS = ("schedule", "warmup_steps", "final_lr", "decay_share", "gamma", "milestones", "plateau_patience")
 PLATEAU_THRESHOLD = 1e-4  # as in torch's ReduceLROnPlateau: a smaller relative gain is no progress
 MOMENTUM_RANGE = (0.95, 0.85)  # at the ends of a cycle and at its top, as in torch's OneCycleLR
 
@@ -21,19 +23,32 @@ MOMENTUM_RANGE = (0.95, 0.85)  # at the ends of a cycle and at its top, as in to
 class Scheduler:
     """With the interface of torch's. It steps once an update, skipped or not."""
 
-    def __init__(self, optimizer: Optimizer, rate: Callable[[int, int, Any], float], task: Any, cfg: Settings) -> None:
-        self.optimizer, self.cfg = optimizer, cfg
+    def __init__(self, optimizer: Any, rate: Any, task: Any, cfg: Settings, own: Any = None) -> None:
+        """`own` is the script's scheduler, if it has built one itself. Then `rate` is not used."""
+        self.optimizer, self.rate, self.cfg = optimizer, rate, cfg
         self.function = getattr(task, "learning_rate", rate)
         self.is_rarer = cfg.schedule in RARER and self.function is rate
-        self.total_steps = cfg.invocation.total_steps
-        self.unit = cfg.invocation.steps_per_epoch if cfg.schedule_unit == "epoch" else 1
         self.steps = 0
         self.plateau = {"to_beat": math.inf, "bad_probes": 0, "cuts": 0}
-        optimizer.start_strategy(self.rate_at)
-        self.schedulers = tasks_schedulers(optimizer, task, cfg)
+        if not isinstance(optimizer, Optimizer):  # one of torch's; `prepare` wraps it, and builds this anew
+            return
+        plan = optimizer.forward.batches.plan
+        self.total_steps = plan.total_steps
+        self.unit = plan.steps_per_epoch if cfg.schedule_unit == "epoch" else 1
+        reads.passed_over = getattr(rate, "__code__", None)
+        self.schedulers = users_schedulers(optimizer, task, cfg, own)
         self.schedulers_steps = 0
+        if cfg.strategy:
+            optimizer.start_strategy(self.rate_at)
+        if self.schedulers or cfg.invocation.common.cycle_momentum:
+            optimizer.recorded = None  # each value of the momentum would need a graph
         self.first_groups = [group | {"params": None} for group in optimizer.param_groups]
         self.set_rate()
+
+    def __getattr__(self, name: str) -> Any:
+        """What else the user's scheduler has."""
+        schedulers = vars(self).get("schedulers")
+        return getattr(schedulers[0], name) if schedulers else object.__getattribute__(self, name)
 
     def rate_at(self, step: int) -> float:
         """Of the update that follows `step` updates."""
@@ -56,7 +71,7 @@ class Scheduler:
         self.set_rate()
 
     def get_last_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
 
     def set_rate(self) -> None:
         if self.steps >= self.total_steps:
@@ -65,8 +80,9 @@ class Scheduler:
             self.step_schedulers()
         else:
             rate = self.rate_at(self.steps)
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate * group["lr_scale"]
+            for group, scale in zip(self.optimizer.param_groups, self.optimizer.scales(), strict=False):
+                if scale is not None:
+                    group["lr"] = rate * scale
         if self.cfg.invocation.common.cycle_momentum:
             high, low = MOMENTUM_RANGE
             set_momentum(self.optimizer.param_groups, cycle(high, low, high, self.steps, self.total_steps))
@@ -125,18 +141,33 @@ def cycle(start: float, top: float, end: float, step: int, total: int) -> float:
     return cosine(top, end, (step - turn) / (total - 1 - turn))
 
 
-def tasks_schedulers(optimizer: Optimizer, task: Any, cfg: Settings) -> list[Any]:
-    if not hasattr(task, "build_scheduler"):
+def users_schedulers(optimizer: Optimizer, task: Any, cfg: Settings, own: Any) -> list[Any]:
+    """The script's own, or those of the task's build_scheduler. Empty if the rate follows a function."""
+    hooks = [name for name in ("learning_rate", "build_scheduler") if hasattr(task, name)]
+    if own is None and "build_scheduler" not in hooks:
+        if any("initial_lr" in group for group in optimizer.param_groups):
+            refuse_if_new(
+                cfg, "the scheduler that build_optimizer made is never stepped; return it from build_scheduler"
+            )
+        if all(scale is None for scale in optimizer.scales()):
+            reads.leave_to("the optimizer, which has no rate,", cfg, FLAGS)
         return []
-    require(not cfg.strategy, "a strategy needs the rate of any step; use learning_rate for build_scheduler")
-    with left_to_the_task(task, cfg, "build_scheduler", "warmup_steps", "final_lr"):
-        built = task.build_scheduler(optimizer.built, cfg.invocation.total_steps, cfg)
-    schedulers = list(built) if isinstance(built, list | tuple) else [built]
+    require(own is None or not hooks, f"train.py's own scheduler overrules the task's {''.join(hooks)}; keep one")
+    source = "the task's build_scheduler" if hooks else "the line of train.py that builds the scheduler"
+    require(not cfg.strategy, f"a strategy needs the rate of any step; use learning_rate in the task for {source}")
+    reads.leave_to(source, cfg, FLAGS)
+    plan = optimizer.forward.batches.plan
+    schedulers = parts_of(task.build_scheduler(optimizer.built, plan.total_steps, cfg) if hooks else own)
     for scheduler in schedulers:
         resumable = hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")
-        require(resumable, "build_scheduler must return a scheduler, with step and state_dict, or a list of them")
+        require(resumable, f"{source} must return a scheduler, with step and state_dict, or a list of them")
         if isinstance(scheduler, ReduceLROnPlateau):
-            check_plateau(scheduler, optimizer.forward.batches.held_out_names, cfg)
+            check_plateau(scheduler, plan.held_out, cfg)
+        else:
+            require(
+                not needs_arguments(scheduler.step),
+                f"the step of {type(scheduler).__name__} needs arguments; wrap it in an object whose step takes none",
+            )
     return schedulers
 
 
