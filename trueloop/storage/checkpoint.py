@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from trueloop.base import unpickling
+from trueloop.base import checksums, unpickling
 
 
 class Reader(dcp.FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
+        with checksums.whole_index(Path(self.path)).open("rb") as file:
             return unpickling.load(file)
 
 

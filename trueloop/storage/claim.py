@@ -3,18 +3,21 @@
 import itertools
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import filelock
 
+from trueloop.base import small_files
 from trueloop.base.files import read_json
-from trueloop.base.run_files import MOVING, OWN, OWN_DRAFT, entries, holds_work, remove
+from trueloop.base.run_files import MOVING, OWN, OWN_DRAFT, entries, holds_work, is_config, look_again, remove
 from trueloop.config.launcher import is_elastic
 from trueloop.messages import log, log_to_file, require
 from trueloop.processes import gather, here
 
 FIRST_LOG_LINE = "trueloop's log of this folder"
+SECONDS_TO_APPEAR = 5
 
 
 def claim(out: Path, restart: bool) -> None:
@@ -30,9 +33,10 @@ def claim(out: Path, restart: bool) -> None:
         require(lock.is_locked, f"another run is using {out}; stop it, or give another --out")
         if restart or (out / MOVING).exists():
             set_aside(out)
+        small_files.mend(out)
         marker.touch()
     gather()
-    require(all(gather(marker.exists())), f"not all machines see {out}; put --out on a shared file system")
+    require(all(gather(appears(marker))), f"not all machines see {out}; put --out on a shared file system")
     for draft in entries(out, OWN_DRAFT) if here.rank == 0 else []:
         remove(out, draft)
     path = out / (f"train-rank{here.rank}.log" if here.rank else "train.log")
@@ -41,15 +45,20 @@ def claim(out: Path, restart: bool) -> None:
     log_to_file(path)
 
 
+def appears(path: Path) -> bool:
+    """Another machine has just made it."""
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+        look_again(path)
+    return path.exists()
+
+
 def refuse_users_files(out: Path) -> None:
     """Until config.json is written, a run has made nothing there but its logs."""
     taken = [path for path in entries(out, OWN) if not is_our_log(path)]
-    if not taken:
+    if not taken or is_config(small_files.read(out, "config.json")):
         return
-    with suppress(ValueError):
-        if "format_version" in (saved := read_json(out / "config.json") if (out / "config.json").is_file() else {}):
-            require("shaping" in saved, "another program's")
-            return
     if (out / "config.json").is_file() and (out / "history.csv").is_file() and holds_work(out):
         read_json(out / "config.json")  # ours, and damaged
     raise ValueError(f"{out} is not a run folder, and a run would overwrite {taken[0]}; give another --out")
@@ -66,7 +75,7 @@ def is_our_log(path: Path) -> bool:
 def set_aside(out: Path) -> None:
     """For --restart. The next start finishes a move that a kill has cut short."""
     moving = out / MOVING
-    if not ((out / "config.json").exists() or moving.exists()):
+    if not (small_files.read(out, "config.json") or moving.exists()):
         return
     for path in entries(out, OWN):
         target = moving / path.relative_to(out)
@@ -87,9 +96,8 @@ def copy_aside(out: Path) -> None:
         target = draft / path.relative_to(out)
         target.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
-            shutil.copytree(
-                path, target, copy_function=link_or_copy if path.parent.name == "checkpoints" else shutil.copy2
-            )
+            is_checkpoint = path.parent.name == "checkpoints"
+            shutil.copytree(path, target, copy_function=link_or_copy if is_checkpoint else shutil.copy2)
         else:
             shutil.copy2(path, target)
     log.info(f"the finished run is kept in {draft.rename(next_place_aside(out))}")

@@ -1,21 +1,20 @@
 """Any state_dict as the entries of a checkpoint: one for each tensor, and a skeleton that marks their places."""
 
 import copy
-import hashlib
 import pickle
 from collections import ChainMap
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-import torch
-
-from trueloop.base.tensors import Shared, bytes_of, is_dense, is_sharded
-from trueloop.base.unpickling import is_users_class, to_bytes
+from trueloop.base.digests import digest_of
+from trueloop.base.tensors import Shared, is_dense, is_sharded
+from trueloop.base.unpickling import to_bytes
 from trueloop.processes import gather, here, share_out
 
 MARK = "a tensor of this checkpoint"
 PROCESSES = "#processes"
+OF_THE_FOLDER = "run folder"  # the parts that a checkpoint holds beside the script's
+OF_THE_MODEL = "unlisted state"
 
 
 def mark(key: str, on_device: bool = True) -> tuple[str, str, bool]:
@@ -44,44 +43,59 @@ def mapped(tree: Any, path: tuple, change: Callable[[Any, tuple], Any], is_leaf:
     return tree
 
 
+class TakenApart:
+    """A state's tensors by their keys, and a skeleton for each of its parts."""
+
+    def __init__(self, state: dict[str, Any], all_own: bool) -> None:
+        self.all_own = all_own
+        self.tensors: dict[str, Any] = {}
+        self.shared: set[str] = set()  # the keys of those that stood in a `Shared`
+        self.skeletons = {f".{name}": self.skeleton_of(part, (name,)) for name, part in state.items()}
+
+    def skeleton_of(self, tree: Any, path: tuple) -> Any:
+        return mapped(tree, path, self.take_out, lambda value: is_dense(value) or isinstance(value, Shared))
+
+    def take_out(self, value: Any, path: tuple) -> Any:
+        if isinstance(value, Shared):
+            return self.take_shared(value, path)
+        key = "/".join(map(str, path))
+        while key in self.tensors:
+            key += "'"
+        self.tensors[key] = value
+        return mark(key, value.device.type == here.device.type)
+
+    def take_shared(self, part: Shared, path: tuple) -> dict:
+        known = set(self.tensors)
+        skeleton = self.skeleton_of(dict(part), path)
+        self.shared |= self.tensors.keys() - known
+        return skeleton if self.all_own else dict(ChainMap(*gather(skeleton)))
+
+
 def own_entries(state: dict[str, Any], common: set[str], all_own: bool) -> tuple[dict[str, Any], int]:
     """Those that this process writes, and the size of all. The tensors in `common` are known to be alike everywhere.
 
     What all processes hold alike is written once, and each takes a share of that work. The rest is written by each.
     """
-    tensors: dict[str, Any] = {}
-    common = set(common)
-
-    def take_out(value: Any, path: tuple) -> Any:
-        if isinstance(value, Shared):
-            known = set(tensors)
-            skeleton = skeleton_of(dict(value), path)
-            common.update(tensors.keys() - known)
-            return skeleton if all_own else dict(ChainMap(*gather(skeleton)))
-        key = "/".join(map(str, path))
-        while key in tensors:
-            key += "'"
-        tensors[key] = value
-        return mark(key, value.device.type == here.device.type)
-
-    def skeleton_of(tree: Any, path: tuple) -> Any:
-        return mapped(tree, path, take_out, lambda value: is_dense(value) or isinstance(value, Shared))
-
-    skeletons = {f".{name}": skeleton_of(part, (name,)) for name, part in state.items()}
-    sharded = {key: tensor for key, tensor in tensors.items() if is_sharded(tensor)}
-    whole = {key: value for key, value in (tensors | skeletons).items() if key not in sharded}
-    compared = here.hosts and not all_own
-    facts = {key: (size_of(value), compared and key not in common and digest_of(value)) for key, value in whole.items()}
-    everyone = gather(facts)
-    alike = {key: fact[0] for key, fact in everyone[0].items() if all(other.get(key) == fact for other in everyone)}
-    owners = {} if all_own else share_out(alike)
+    apart = TakenApart(state, all_own)
+    common = set() if all_own else common | apart.shared
+    sharded = {key: tensor for key, tensor in apart.tensors.items() if is_sharded(tensor)}
+    whole = {key: value for key, value in (apart.tensors | apart.skeletons).items() if key not in sharded}
+    alike = {} if all_own else held_alike(whole, common)
+    writers = share_out(alike)
     entries = sharded | {PROCESSES: here.processes} if here.rank == 0 else dict(sharded)
     for key, value in whole.items():
-        is_own = all_own or (key not in alike and key not in common)
-        if owners.get(key, here.rank) == here.rank:
-            entries[own_prefix(here.rank) * is_own + key] = value if key in tensors else serialized(key, value)
-    others = sum(size for each in everyone for key, (size, _) in each.items() if key not in owners)
-    return entries, others + sum(alike[key] for key in owners) + sum(map(size_of, sharded.values()))
+        if writers.get(key, here.rank) == here.rank:
+            name = key if key in alike or key in common else own_prefix(here.rank) + key
+            entries[name] = value if key in apart.tensors else serialized(key, value)
+    own_size = sum(size_of(value) for key, value in whole.items() if key not in alike)
+    return entries, sum(gather(own_size)) + sum(alike.values()) + sum(map(size_of, sharded.values()))
+
+
+def held_alike(values: dict[str, Any], common: set[str]) -> dict[str, int]:
+    """The sizes of those that every process has, with the same content."""
+    compared = values.keys() - common if here.hosts else set()
+    everyone = gather({key: (size_of(value), key in compared and digest_of(value)) for key, value in values.items()})
+    return {key: facts[0] for key, facts in everyone[0].items() if all(other.get(key) == facts for other in everyone)}
 
 
 def serialized(key: str, skeleton: Any) -> bytes:
@@ -93,22 +107,3 @@ def serialized(key: str, skeleton: Any) -> bytes:
 
 def size_of(value: Any) -> int:
     return value.numel() * value.element_size() if is_dense(value) else 0
-
-
-def digest_of(value: Any) -> bytes:
-    """Of the content. A pickle's bytes would also depend on the order of a set, and on which objects are one."""
-    if is_dense(value):
-        return hashlib.sha256(bytes_of(value).cpu().numpy().data).digest()
-    if torch.is_tensor(value):
-        sparse = value.to_sparse_coo().coalesce()
-        return digest_of([sparse.indices(), sparse.values()])
-    if isinstance(value, dict):
-        return digest_of({(digest_of(key), digest_of(item)) for key, item in value.items()})
-    if isinstance(value, list | tuple | set | frozenset):
-        parts = list(map(digest_of, value))
-        return hashlib.sha256(b"".join(parts if isinstance(value, list | tuple) else sorted(parts))).digest()
-    if is_users_class(type(value)) and hasattr(value, "__dict__"):
-        return digest_of(vars(value))
-    with suppress(pickle.PicklingError, AttributeError, TypeError):  # `serialized` names the cause
-        return hashlib.sha256(pickle.dumps(value)).digest()
-    return b""

@@ -6,136 +6,166 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from trueloop.base import checksums, run_files, secrets
+from trueloop.base import run_files, secrets, small_files
 from trueloop.base.clock import clock
-from trueloop.base.files import replacing, write_json
+from trueloop.base.files import write_json
 from trueloop.base.profiling import Tracer
-from trueloop.config import direction
+from trueloop.config import code_record, direction
 from trueloop.config.invocation import out_of
-from trueloop.config.warm_start import FIRST_META
-from trueloop.forward import additivity
+from trueloop.config.reads import reads
+from trueloop.forward import additivity, agreement, first_weights
 from trueloop.forward.module import Forward
 from trueloop.messages import log, require, warn, warnings
 from trueloop.processes import gather, here
 from trueloop.settings import Settings
-from trueloop.storage import identity, init_from, results, resuming, same_model, saved_model, weights
+from trueloop.storage import branching, identity, init_from, results, resuming, same_model, saved_model, upgrade
+from trueloop.storage.best import Best
 from trueloop.storage.claim import claim, copy_aside
-from trueloop.storage.entries import own_entries
+from trueloop.storage.entries import OF_THE_FOLDER, OF_THE_MODEL, own_entries
 from trueloop.storage.history import History
-from trueloop.storage.inputs import Inputs, named_by
+from trueloop.storage.inputs import Inputs
 from trueloop.storage.saver import Saver
 from trueloop.storage.stopping import Requests
 
-OWN_STATE = "run folder"
-
 
 class RunFolder:
-    """Locks --out. Apart from `History`, nothing else writes there."""
+    """Locks --out. Apart from `History`, nothing else writes there.
+
+    The loop's calls hand it the model, the state and the history, as each comes to be. It gives each to the part that
+    uses it: `identity`, `resuming` and `Saver`, `Best`, and `Requests`.
+    """
 
     def __init__(self, cfg: Settings) -> None:
         self.cfg, self.out = cfg, out_of(cfg)
-        self.best_score = math.inf  # with the sign that makes lower better
-        self.probe_rows = cfg.probe_rows  # on which that score was taken
         self.saved_step: int | None = None
         claim(self.out, cfg.invocation.common.restart)
-        self.earlier = gather(here.rank == 0 and run_files.holds_work(self.out) and run_files.read_config(self.out))[0]
+        goes_on = here.rank == 0 and run_files.holds_work(self.out)
+        self.earlier = gather(run_files.read_config(self.out) if goes_on else {})[0]
 
-        # Known before load_data, which may fill a folder for the task's own use.
-        self.input_names = {"data", *(self.earlier or {}).get("inputs", named_by(cfg) if here.rank == 0 else ())}
+    @property
+    def best_score(self) -> float:
+        return self.best.score
 
     def first_weights(self, forward: Forward) -> dict[str, Any]:
-        """--init-from's, as the file names them. A resume needs none, unless its checkpoints leave frozen ones out."""
-        stands_alone = run_files.checkpoints(self.out) or (self.out / "summary.json").exists()
-        if not self.cfg.init_from or (stands_alone and not forward.state.unsaved):
+        """--init-from's, as the file names them. A resume needs none, unless it or the task keeps some of them."""
+        stands_alone = run_files.checkpoints(self.out) or identity.final_summary(self.out)
+        keeps_some = forward.state.unsaved or hasattr(forward.task, first_weights.HOOK)
+        if not self.cfg.init_from or (stands_alone and not keeps_some):
             return {}
         return init_from.weights_for(forward.model, Path(self.cfg.init_from))
 
     def earlier_result(self, forward: Forward) -> dict[str, Any] | None:
         """Refuses a folder of other settings, data or code. Returns the summary if this very run is already over."""
         self.forward = forward
-        self.inputs = Inputs(self.cfg, self.input_names)
-        self.config = identity.describe(forward, self.inputs.contents)
+        self.config = identity.describe(forward)  # it fetches rows, which shows where the task reads them
+        self.inputs = Inputs(self.cfg, self.earlier)
+        self.config |= gather(self.inputs.record())[0]
+        self.best = Best(self.out, forward, self.config["frozen"])
         if not self.earlier:
             same_model.check(forward)
-        if self.earlier and (summary := identity.compare(self.earlier, self.config, self.cfg)):
+        elif branching.is_waiting(self.earlier):
+            self.config["origin"] = branching.origin_of(self.earlier, self.config, forward)
+        elif summary := identity.compare(self.earlier, self.config, self.cfg):
             log.info("this run is already over; --restart or a new --out trains it again")
             return results.announce(summary, self.out, self.cfg)
-        identity.keep_pieces(self.earlier or {}, forward)
+        elif "origin" in self.earlier:
+            self.config["origin"] = self.earlier["origin"]
+        identity.keep_pieces(self.earlier, forward)
         return None
 
     def read_checkpoint(self, like: dict[str, Any]) -> dict[str, Any]:
         """A state_dict for each name, from the newest checkpoint that is whole. Empty for a new run."""
-        folder, saved = resuming.newest_whole(like | {OWN_STATE: self}, self.cfg)
+        self.progress, model = like.get("progress"), self.forward.state
+        model.unlisted.begin()
+        own = self.own_state()
+        folder, saved = resuming.newest_whole(like | own, self.cfg)
         if not folder:
             return {}
         self.saved_step = run_files.step_of(folder)
         identity.require_extendable(self.out, self.saved_step)
         log.info(f"resuming from {folder}")
-        self.load_state_dict(saved.pop(OWN_STATE))
+        for name in own.keys() & saved.keys():
+            own[name].load_state_dict(saved.pop(name))
         for name in like.keys() - saved.keys():
             warn(f"{folder} holds no {name!r}, which starts anew")
-        for name, part in like.items():
-            if part is self.forward.model and name in saved:  # with the frozen weights that were left out
-                live = part.state_dict()
-                live.update(saved[name])
-                saved[name] = live
-        if self.followed_the_wrong_way():
-            saved["progress"]["probes_since_best"] = 0
-            saved["scheduler"]["plateau"] = {}
-        return saved
+        if "model" in saved:
+            saved["model"] = model.with_unsaved(saved["model"])
+        if origin := self.origin_here():
+            return branching.adapted(saved, origin)
+        return upgrade.without_verdicts(saved) if upgrade.followed_the_wrong_way(self.earlier, self.cfg) else saved
 
-    def followed_the_wrong_way(self) -> bool:
-        """As a run of format 1 may have."""
-        then = self.cfg.monitor_mode or direction.in_format_1(self.cfg.monitor)
-        return bool(self.earlier) and self.earlier.get("direction", then) != self.config["direction"]
+    def origin_here(self) -> dict[str, Any] | None:
+        """That of a branch which still stands at its parent's checkpoint."""
+        origin = self.config.get("origin")
+        return origin if origin and origin["step"] == self.saved_step else None
+
+    def own_state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the script's `state`."""
+        return {OF_THE_FOLDER: self, OF_THE_MODEL: self.forward.state.unlisted}
 
     def start(self, history: History) -> None:
         """Once the run stands at its checkpoint. From here on, a signal asks for a stop."""
         cfg, self.history = self.cfg, history
-        additivity.check(self.forward)
-        self.forward.state.require_unsaved_unchanged()
+        self.check_task()
         if here.rank == 0 and identity.final_summary(self.out):
             copy_aside(self.out)
         self.check_best()
-        if self.followed_the_wrong_way():
-            warn(f"{cfg.monitor} was followed the wrong way up to here, so the choice of the best weights starts anew")
-            self.forget_best()
-        rows_before = {self.probe_rows, (self.earlier or {}).get("settings", {}).get("probe_rows", cfg.probe_rows)}
-        if self.best_score < math.inf and rows_before != {cfg.probe_rows} and cfg.eval_every:
-            self.score_best_again()
         if here.rank == 0:
             self.write_config()
             run_files.remove(self.out, self.out / "summary.json")
             self.write_sources()
-        history.open()
-        self.saver = Saver(cfg, history.file)
+        history.open(self.progress)
+        branched_at = self.config.get("origin", {}).get("step", -1)
+        self.saver = Saver(cfg, history.file, kept={*(cfg.keep_steps or []), branched_at})
         self.requests = Requests(cfg, history.step)
         gather()  # none trains until all can take a signal
         if cfg.profile:
-            clock.listener = Tracer(
-                self.out, min(history.total_steps, cfg.stop_at or history.total_steps) - history.step
-            )
+            last_step = min(history.total_steps, cfg.stop_at or history.total_steps)
+            clock.listener = Tracer(self.out, last_step - history.step)
         results.introduce(self.forward)
 
+    def check_task(self) -> None:
+        """Code that has passed once is not checked again, unless its batches are now cut and were not."""
+        earlier = self.earlier
+        is_same_code = earlier.get("code") and not code_record.edited(earlier["code"], self.config["code"])
+        is_newly_cut = earlier.get("micro_batches") == 1 and self.forward.batches.cutter.count > 1
+        if not is_same_code or is_newly_cut or (branching.is_waiting(earlier) and self.config["origin"]["changed"]):
+            additivity.check(self.forward)
+            reads.refuse_unread(self.cfg)
+        reads.stop()
+        self.forward.state.require_unsaved_unchanged()
+
+    def check_best(self) -> None:
+        """Later probes must be comparable with its score."""
+        cfg, best = self.cfg, self.best
+        best.forget_if_damaged()
+        best.mend()
+        if (origin := self.origin_here()) and branching.changes_the_monitor(origin):
+            best.forget()
+        elif self.earlier and upgrade.followed_the_wrong_way(self.earlier, cfg):
+            warn(f"{cfg.monitor} was followed the wrong way up to here, so the choice of the best weights starts anew")
+            best.forget()
+        rows_before = {best.probe_rows, self.earlier.get("settings", {}).get("probe_rows", cfg.probe_rows)}
+        if best.score < math.inf and rows_before != {cfg.probe_rows} and cfg.eval_every and best.has_weights():
+            best.score_again()
+
     def write_config(self) -> None:
-        self.config |= identity.layout_of(self.forward)
-        write_json(self.out / "config.json", self.config)
+        self.config |= identity.layout_of(self.forward) | self.inputs.record()
+        small_files.write(self.out, "config.json", json.dumps(self.config, indent=2) + "\n")
 
     def write_sources(self) -> None:
         """To be read, and never to be run."""
-        invocation = self.cfg.invocation
-        texts = {"model.txt": f"{self.forward.model}\n", "source/meta.json": json.dumps(self.forward.batches.meta)}
-        if invocation.first_meta:
-            texts[FIRST_META] = json.dumps(invocation.first_meta)
+        invocation, batches = self.cfg.invocation, self.forward.batches
+        small_files.write(self.out, "model.txt", secrets.masked_text(f"{self.forward.model}\n"))
+        texts = {"source/meta.json": secrets.as_json(batches.meta)}
+        if batches.first_meta:
+            texts[small_files.FIRST_META] = secrets.as_json(batches.first_meta)
         for name, path in invocation.sources.items():
             copy = f"source/{path.stem}-{invocation.code[name]['hash'][:8]}.py.txt"
-            texts[copy] = secrets.masked(path.read_text(encoding="utf-8", errors="replace"))
+            texts[copy] = secrets.masked_text(path.read_text(encoding="utf-8", errors="replace"))
         for name, text in texts.items():
-            if name == "model.txt" or not (self.earlier and (self.out / name).exists()):
-                with replacing(self.out / name) as draft:
-                    draft.write_text(secrets.without_known(text), encoding="utf-8")
+            if not (self.earlier and (self.out / name).exists()):
+                small_files.write(self.out, name, text)
 
     def stop_is_requested(self, step: int) -> bool:
         """By a signal, a STOP file, --max-minutes or --stop-at. All processes give the same answer."""
@@ -144,12 +174,8 @@ class RunFolder:
     def checkpoint_is_due(self, step: int) -> bool:
         """By --checkpoint-every, --checkpoint-minutes or --keep-steps. All processes give the same answer."""
         self.saver.raise_error()
-        every = self.cfg.checkpoint_every
-        return (
-            "save" in self.requests.due_at(step)
-            or bool(every and step % every == 0)
-            or step in (self.cfg.keep_steps or [])
-        )
+        every, kept = self.cfg.checkpoint_every, self.cfg.keep_steps or []
+        return "save" in self.requests.due_at(step) or bool(every and step % every == 0) or step in kept
 
     def write_checkpoint(self, step: int, state: dict[str, Any]) -> None:
         """Copies the tensors, and writes them in the background. What differs between processes is saved for each."""
@@ -158,10 +184,13 @@ class RunFolder:
         clock.enter("save")
         self.check_sources()
         model = self.forward.state
+        if not self.cfg.strategy:
+            agreement.require_same_weights(model)
+        state = state | {name: part.state_dict() for name, part in self.own_state().items()}
         if "model" in state:
-            state = state | {"model": {key: value for key, value in state["model"].items() if key not in model.unsaved}}
-        common = {f"model/{key}" for key, slot in model.slots.items() if isinstance(slot.get(), nn.Parameter)}
-        entries, size = own_entries(state | {OWN_STATE: self.state_dict()}, common, all_own=bool(self.cfg.strategy))
+            state["model"] = model.without_unsaved(state["model"])
+        common = {f"model/{name}" for name in model.weight_names}
+        entries, size = own_entries(state, common, all_own=bool(self.cfg.strategy))
         if here.rank == 0 and self.config["micro_batches"] != identity.layout_of(self.forward)["micro_batches"]:
             self.write_config()
         self.saver.write(self.out / "checkpoints" / f"step-{step:08d}", entries, size)
@@ -169,7 +198,8 @@ class RunFolder:
 
     def check_sources(self, thorough: bool = False) -> None:
         """Before anything is saved: what the run does not save must be as it was."""
-        self.inputs.require_unchanged(thorough)
+        if self.inputs.require_unchanged(thorough) and here.rank == 0:
+            self.write_config()
         self.forward.state.require_unsaved_unchanged()
 
     def monitored(self, scores: dict[str, float]) -> float | None:
@@ -179,61 +209,15 @@ class RunFolder:
         return direction.monitored_score(self.cfg, scores)
 
     def save_best(self, weight_sets: dict[str, Any], score: float) -> None:
-        """Unless best/ holds better weights from beyond the checkpoint, as it may after a kill."""
-        self.best_score, self.probe_rows = score, self.cfg.probe_rows
-        if gather(here.rank == 0 and score <= weights.best_probe(self.out).get("score", score))[0]:
-            self.save_weights("best", weight_sets)
-            if here.rank == 0:
-                weights.write_fact(self.out / "best" / "probe.json", {"step": self.history.step, "score": score})
+        self.check_sources()
+        self.best.keep(weight_sets, score, self.history.step)
 
     def save_final(self, weight_sets: dict[str, Any]) -> dict[str, Any]:
-        """Without probes that chose other weights, best/ gets them too. Returns those in best/."""
+        """Writes final/, and returns the weights in best/."""
         require(self.history.meter.counts()["count"], "the train split holds no targets; check the data")
         self.saver.finish()
-        self.save_weights("final", weight_sets)
-        self.check_best()
-        if not self.cfg.eval_every or self.best_score == math.inf:
-            self.forget_best()
-            self.save_weights("best", weight_sets)
-        gather()
-        return weights.read(self.out / "best" / "model.safetensors")
-
-    def save_weights(self, name: str, weight_sets: dict[str, Any]) -> None:
-        """The best model is the monitored one, so it may be the EMA."""
         self.check_sources()
-        monitored = self.cfg.monitor.split("/")[0]
-        chosen = weight_sets[monitored if name == "best" and monitored in weight_sets else "val"]
-        state = self.forward.state
-        saved = {key: value for key, value in (chosen or state.to_save()).items() if key not in state.unsaved}
-        weights.write(self.out / name, "model", saved)
-        if "val_ema" in weight_sets:
-            weights.write(self.out / name, "ema", weight_sets["val_ema"])
-        if here.rank == 0:
-            weights.write_fact(self.out / name / "meta.json", self.forward.batches.meta)
-            if self.config["frozen"]:
-                weights.write_fact(self.out / name / "frozen.json", self.config["frozen"])
-
-    def check_best(self) -> None:
-        if fault := gather(here.rank == 0 and checksums.damage(self.out / "best"))[0]:
-            warn(f"{self.out / 'best'} is damaged, so later weights take its place ({fault})")
-            self.forget_best()
-
-    def score_best_again(self) -> None:
-        """After a change of --probe-rows, so that later probes are compared with it on the same rows."""
-        cfg, forward = self.cfg, self.forward
-        best = weights.read(self.out / "best" / "model.safetensors")
-        prefixes = {"val", cfg.monitor.split("/")[0]} - set(forward.batches.held_out_names[1:])  # such as val_ema
-        weight_sets = dict.fromkeys(sorted(prefixes), best)
-        scores, _ = cfg.invocation.probe(forward.task, forward, forward.batches, weight_sets, cfg.probe_rows)
-        self.best_score, self.probe_rows = direction.monitored_score(cfg, scores), cfg.probe_rows
-        if here.rank == 0:
-            probed = weights.best_probe(self.out) | {"score": self.best_score}
-            weights.write_fact(self.out / "best" / "probe.json", probed)
-
-    def forget_best(self) -> None:
-        self.best_score = math.inf
-        for name in (checksums.NAME, "probe.json") if here.rank == 0 else ():
-            run_files.remove(self.out, self.out / "best" / name)
+        return self.best.keep_final(weight_sets)
 
     def finish(self, status: str, scores: Any = None, totals: Any = None, previews: Any = None) -> dict[str, Any]:
         """With those of the best weights, unless the run was stopped. Writes the summary, and returns it."""
@@ -244,17 +228,17 @@ class RunFolder:
         summary |= {"train/count": counts["count"], "train/skipped": counts["skipped"]}
         if status != "stopped":
             self.check_sources(thorough=True)
-            summary["best_step"] = gather(here.rank == 0 and weights.best_probe(self.out))[0].get(
-                "step", summary["step"]
-            )
+            summary["best_step"] = self.best.step(otherwise=summary["step"])
             self.history.log({f"best/{name}": item for name, item in previews.items()})
             for name, text in previews.items():
                 if isinstance(text, str):
                     log.info(f"\n{name}:\n{text}\n")
             summary |= results.reviewed(forward, scores, totals)
-            results.doubt(summary, forward)
+            results.doubt(summary, forward, self.history.meter.first_skipped)
             if here.rank == 0 and hasattr(forward.task, "export"):
                 saved_model.export(forward.task, self.cfg, forward.batches.meta, self.out)
+                self.inputs.release_exports()
+                self.write_config()
         summary["perf/duration_seconds"] = gather(round(self.history.seconds(), 2))[0]
         summary["warnings"] = self.state_dict()["warnings"]
         if here.rank == 0:
@@ -265,8 +249,8 @@ class RunFolder:
 
     def state_dict(self) -> dict[str, Any]:
         lines = dict.fromkeys(line for own in gather(warnings.lines) for line in own)
-        return {"best_score": gather(self.best_score)[0], "probe_rows": self.probe_rows, "warnings": list(lines)}
+        return {"best_score": gather(self.best.score)[0], "probe_rows": self.best.probe_rows, "warnings": list(lines)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.best_score, self.probe_rows = saved["best_score"], saved.get("probe_rows", self.probe_rows)
+        self.best.score, self.best.probe_rows = saved["best_score"], saved.get("probe_rows", self.best.probe_rows)
         warnings.lines[:0] = [line for line in saved["warnings"] if line not in warnings.lines]

@@ -4,23 +4,27 @@ import csv
 import math
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TextIO
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from trueloop.base.accelerate_patches import send_logs_to
 from trueloop.base.clock import PHASES, clock, device_name, peak_memory_bytes
 from trueloop.base.tensors import to_host
 from trueloop.config.invocation import out_of
+from trueloop.forward.meter import Meter
 from trueloop.forward.totals import Totals
-from trueloop.messages import log, warn
+from trueloop.messages import log, require, warn
 from trueloop.optim.optimizer import Optimizer
 from trueloop.processes import gather, here
+from trueloop.replicas.meter import ReplicaMeter
 from trueloop.settings import Settings
 from trueloop.storage import trackers
-from trueloop.storage.meter import Meter, ReplicaMeter
 
+LONGEST_ROW = 1 << 16
 PEAK_TFLOPS = {"A100": 312, "H100": 989, "H200": 989}
 
 
@@ -28,23 +32,34 @@ class History:
     """From here on, `accelerator.log` also writes history.csv, and takes scalar tensors, texts and pictures."""
 
     def __init__(self, accelerator: Accelerator, optimizer: Optimizer, cfg: Settings) -> None:
+        require(
+            isinstance(optimizer, Optimizer),
+            "one of torch's optimizers must first pass through `prepare`; take that line from today's train.py",
+        )
         trackers.check(cfg)
         self.accelerator, self.optimizer, self.cfg = accelerator, optimizer, cfg
-        self.total_steps = cfg.invocation.total_steps
-        self.meter = ReplicaMeter() if cfg.strategy else Meter()
-        self.step = 0
+        self.total_steps = optimizer.forward.batches.total_steps
+        self.meter = ReplicaMeter(optimizer.rounds) if optimizer.rounds else Meter(str(cfg.out))
+        self.progress: Any = optimizer.forward.batches  # until `open` is given the loop's own
         self.bytes = 0  # of history.csv at the checkpoint
         self.earlier_seconds = 0.0  # of the starts before this one
         self.file: TextIO | None = None  # on the main process
-        accelerator.log = self.log
+        send_logs_to(accelerator, self.log)
 
-    def open(self) -> None:
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def open(self, progress: Any) -> None:
         """Cut history.csv back to the checkpoint, so that each step is in it once."""
+        self.progress = progress or self.progress
         if here.rank == 0:
             path = out_of(self.cfg) / "history.csv"
             self.file = here.cleanup.enter_context(path.open("a", encoding="utf-8", newline=""))
-            kept = self.file.seek(self.file.truncate(min(self.bytes, self.file.tell())))
-            trackers.start(self.accelerator, self.cfg, self.step + 1 if kept else 0)
+            if self.file.tell() < self.bytes:
+                warn(f"{path} has lost its end, so the curves have a gap before step {self.step}")
+            kept = self.file.seek(self.file.truncate(end_of_rows(path, self.bytes)))
+            trackers.start(self.accelerator, self.cfg, self.step + 1 if self.bytes else 0)
             if not kept:
                 self.file.write("step,name,value\n")
         clock.reset()
@@ -53,19 +68,8 @@ class History:
 
     def add(self, totals: Totals, applied: Tensor, scalars: dict[str, Any]) -> None:
         """An update's pairs and more scalars. Each is logged as train/<name>, by its mean since the last log line."""
-        self.step += 1
-        rounds, meter = self.optimizer.rounds, self.meter
-        if rounds and isinstance(meter, ReplicaMeter) and rounds.round_start == self.step - 1:
-            meter.round_begins = len(meter.unread)
-        meter.add(totals, applied, scalars)
-        if rounds and isinstance(meter, ReplicaMeter):
-            is_last, every = self.step == self.total_steps, self.cfg.eval_every
-            probing = bool(every and (is_last or self.step % every == 0))
-            # Rounds of one update would write rows at every step, so they keep to --log-every.
-            worth_a_row = is_last or self.step - rounds.round_start > 1 or self.step % (self.cfg.log_every or 1) == 0
-            meter.met = probing or (not rounds.round_length and worth_a_row)
-            if meter.met:
-                self.log(meter.meet(rounds, probing))
+        if values := self.meter.add(self.step, totals, applied, scalars):
+            self.log(values)
 
     def is_due(self) -> bool:
         """Whether to log now: every --log-every updates, and under a strategy once the processes meet."""
@@ -74,7 +78,7 @@ class History:
 
     def means(self) -> dict[str, float]:
         """Since the last call, with the counts so far and the speed. This is where the host waits for the GPU."""
-        row = self.meter.close_window(self.step)
+        row = self.meter.close_window(self.step) | self.optimizer.forward.batches.counters()
         return {f"train/{name}": value for name, value in row.items()} | self.speeds()
 
     def speeds(self) -> dict[str, float]:
@@ -95,12 +99,9 @@ class History:
     def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: dict | None = None) -> None:
         step = self.step if step is None else step
         shown = {name: value for name, value in values.items() if is_preview(value)}
-        rest = {
-            name: value.reshape(()) if torch.is_tensor(value) else value
-            for name, value in values.items()
-            if name not in shown
-        }
-        found = to_host(rest.values())  # on all processes, since a sharded tensor must be gathered
+        rest = {name: value for name, value in values.items() if name not in shown}
+        scalars = (value.reshape(()) if torch.is_tensor(value) else value for value in rest.values())
+        found = to_host(scalars)  # on all processes, since a sharded tensor must be gathered
         numbers = {name: value if type(value) is int else float(value) for name, value in zip(rest, found, strict=True)}
         if self.file:
             csv.writer(self.file, lineterminator="\n").writerows([step, *row] for row in numbers.items())
@@ -127,11 +128,18 @@ class History:
 
     def state_dict(self) -> dict[str, Any]:
         size, seconds = gather((self.file and self.file.tell(), self.seconds()))[0]
-        return {"meter": self.meter.state_dict(), "step": self.step, "bytes": size, "seconds": seconds}
+        return {"meter": self.meter.state_dict(), "bytes": size, "seconds": seconds}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.meter.load_state_dict(saved["meter"])
-        self.step, self.bytes, self.earlier_seconds = saved["step"], saved["bytes"], saved["seconds"]
+        self.bytes, self.earlier_seconds = saved["bytes"], saved["seconds"]
+
+
+def end_of_rows(path: Path, most_bytes: int) -> int:
+    """Where the last whole row within so many bytes ends."""
+    with path.open("rb") as file:
+        start = file.seek(max(min(most_bytes, path.stat().st_size) - LONGEST_ROW, 0))
+        return start + file.read(min(most_bytes, LONGEST_ROW)).rfind(b"\n") + 1
 
 
 def is_preview(value: Any) -> bool:

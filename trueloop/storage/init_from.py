@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trueloop.base.files import read_json
 from trueloop.forward.fitting import load_exactly, uncompiled
 from trueloop.forward.model_state import frozen_names
 from trueloop.messages import require
@@ -21,9 +20,9 @@ def weights_for(model: nn.Module, path: Path) -> dict[str, Any]:
     """With the frozen weights that a run did not save, which the model has already."""
     saved, own = {uncompiled(name): value for name, value in read(path).items()}, model.state_dict()
     require(saved, f"--init-from {path} holds no weights")
-    if not (checksum := file_in(path).with_name("frozen.json")).exists():
+    if not (checksum := weights.frozen_checksum(file_in(path).parent)):
         return saved
-    weights.require_frozen(model, read_json(checksum), path)
+    weights.require_frozen(model, checksum, path)
     return {name: own[name] for name in frozen_names(model)} | saved
 
 

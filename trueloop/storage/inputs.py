@@ -1,95 +1,174 @@
-"""The files and folders that a run's settings name, known by their content."""
+"""A run's inputs, known by their content: what its settings name, and the other files that load_data reads."""
 
 import os
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from trueloop.base import opened
 from trueloop.base.files import checksums, digest, stamp
 from trueloop.config.invocation import out_of
-from trueloop.messages import flag, require
+from trueloop.messages import flag
 from trueloop.processes import gather, here
+from trueloop.rules.folder import FolderRules
 from trueloop.settings import Settings
-from trueloop.storage.init_from import file_in
+from trueloop.storage import input_files
+from trueloop.storage.input_files import LIKE_AN_OUTPUT, UNSEEN, files_in, within
 
-NOT_DATA = {"task", "strategy", "init_from", "optimizer", "schedule", "schedule_unit", "monitor", "shards"}
-WRITTEN = re.compile(r"(^|_)(out|outputs?|logs?|cache|save|tmp|temp|results?|export)(_|$)")
-LITTER = re.compile(r"\..*|__.*|.*\.(lock|log|out)|cache-\w+\.arrow|predictions.*\.csv|Thumbs\.db|desktop\.ini")
 MOST_TIME_SHARE = 0.01  # that is spent on looking for changes in mid-run
 
 
-def named_by(cfg: Settings) -> dict[str, list[Path]]:
-    """By setting. An empty folder, or one whose setting is named like an output, is taken for one."""
-    found = {}
-    for name in sorted(cfg.invocation.shaping.keys() - NOT_DATA):
-        value = getattr(cfg, name)
-        words = [
-            each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str | Path)
-        ]
-        paths = [Path(os.path.expanduser(word)) for word in words if word and os.path.exists(os.path.expanduser(word))]
-        paths = [path for path in paths if next(files_in(path, out_of(cfg)), None)]
-        if paths and not WRITTEN.search(name):
-            found[name] = paths
-    if cfg.init_from and file_in(Path(cfg.init_from)).is_file():
-        found["init_from"] = [file_in(Path(cfg.init_from))]
-    return found
+class Watched:
+    """Files as they were at the start."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.stamps = {path: stamp(path) for path in files}
+        self.sums = dict(zip(files, checksums(files), strict=True))
+
+    def record(self) -> dict[str, str]:
+        return {path.as_posix(): content[:16] for path, content in self.sums.items()}
+
+    def changed(self) -> list[Path]:
+        return [path for path in self.sums if not self.is_unchanged(path)]
+
+    def is_unchanged(self, path: Path) -> bool:
+        try:
+            if (now := stamp(path)) != self.stamps[path] and checksums([path])[0] != self.sums[path]:
+                return False
+        except OSError:
+            return False
+        self.stamps[path] = now
+        return True
 
 
-def files_in(root: Path, out: Path) -> Iterator[Path]:
-    """Without runs, hidden files, and what programs leave there. Of a project's own folder, without its code."""
-    if root.is_file():
-        yield root
-    is_project = root.resolve() in (Path.cwd(), *Path.cwd().parents)
-    seen = {os.path.realpath(out)}
-    for parent, folders, names in os.walk(root, followlinks=True):
-        if os.path.realpath(parent) in seen or {"config.json", "history.csv"} <= set(names) or "pyvenv.cfg" in names:
-            folders.clear()
-            continue
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        kept = [name for name in names if not LITTER.fullmatch(name) and not (is_project and name.endswith(".py"))]
-        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(kept)))
+class Named:
+    """What one setting names, without the files in it that the run writes."""
+
+    def __init__(self, roots: list[Path], out: Path, outputs: Iterable[str] = ()) -> None:
+        self.outputs = set(outputs)
+        self.roots = [(root, Watched(list(files_in(root, out, self.outputs)))) for root in roots]
+
+    def leave_out(self, written: Collection[str]) -> None:
+        for root, files in self.roots:
+            for name in within(root, written) if root.is_dir() else ():
+                if not (root / name in files.sums and UNSEEN.search(name)):  # which may have been read
+                    self.outputs.add(name)
+                    files.sums.pop(root / name, None)
+
+    def has_changed(self) -> bool:
+        return any(files.changed() for _, files in self.roots)
+
+    def content(self) -> str:
+        names = [[path.relative_to(root).as_posix() for path in files.sums] for root, files in self.roots]
+        return digest(names, [list(files.sums.values()) for _, files in self.roots])
 
 
-def content_of(roots: list[Path], out: Path) -> str:
-    return listed(roots, [list(files_in(root, out)) for root in roots])
+def content_of(roots: list[Path], out: Path, saved: dict[str, Any], name: str) -> str:
+    """To compare with what the run with the config.json `saved` has recorded for a setting."""
+    return Named(roots, out, saved.get("outputs", {}).get(name, ())).content()
 
 
-def listed(roots: list[Path], files: list[list[Path]]) -> str:
-    names = [[path.relative_to(root).as_posix() for path in each] for root, each in zip(roots, files, strict=True)]
-    return digest(names, list(map(checksums, files)))
+def opened_by_all() -> opened.Opened:
+    own, *others = gather(opened.take())
+    for other in others:
+        own.loaded |= other.loaded
+        own.read |= other.read
+        own.written |= other.written
+    return own
 
 
 class Inputs:
-    """The main process looks at them for all."""
+    """The main process looks at them for all. `earlier` is the config.json of a run that goes on."""
 
-    def __init__(self, cfg: Settings, wanted: Any) -> None:
-        self.roots = {name: paths for name, paths in named_by(cfg).items() if name in wanted} if here.rank == 0 else {}
-        self.files = {name: [list(files_in(root, out_of(cfg))) for root in roots] for name, roots in self.roots.items()}
-        self.stamps = {name: stamps_of(files) for name, files in self.files.items()}
-        self.contents = gather({name: listed(self.roots[name], files) for name, files in self.files.items()})[0]
+    def __init__(self, cfg: Settings, earlier: dict[str, Any]) -> None:
+        self.out, self.spares_outputs = out_of(cfg), FolderRules.of(cfg).outputs_are_no_inputs
+        seen = opened_by_all()
+        named = input_files.named_by(cfg) if here.rank == 0 else {}
+        self.unread_folders: dict[str, list[Path]] = {}
+        if "inputs" in earlier:
+            chosen = {"data", *earlier["inputs"]}
+        else:
+            chosen, self.unread_folders = input_files.choose(named, seen, cfg)
+        outputs = earlier.get("outputs", {})
+        self.named = {name: Named(named[name], self.out, outputs.get(name, ())) for name in named if name in chosen}
+        self.loaded = seen.loaded
+        self.leave_out(seen.written - seen.read)
+        self.unread_files = {  # as far as was seen, so they may yet turn out to be outputs
+            name
+            for name in self.named.keys() - {"data", "init_from"}
+            if all(root.is_file() and not within(root, seen.read) for root in named[name])
+        }
+        listed = [(root, files.sums) for each in self.named.values() for root, files in each.roots]
+        before = earlier.get("files_read", {})
+        self.others = Watched(input_files.read_besides(listed, seen, cfg, before) if here.rank == 0 else [])
         self.next_look = 0.0
+        opened.take()  # which are our own reads
 
-    def require_unchanged(self, thorough: bool) -> None:
-        """Those that were there at the start. Rows may be read at any time, so a change would mix two kinds of data."""
-        changed, start = [], time.monotonic()
-        if thorough or start >= self.next_look:
-            for name in self.files.keys() - {"init_from"}:
-                if (stamps := stamps_of(self.files[name])) != self.stamps[name]:
-                    self.stamps[name] = stamps
-                    changed += [name] * (
-                        not stamps or listed(self.roots[name], self.files[name]) != self.contents[name]
-                    )
-            self.next_look = start + (time.monotonic() - start) / MOST_TIME_SHARE
-        for name in gather(changed)[0]:
+    def record(self) -> dict[str, Any]:
+        """For config.json."""
+        return {
+            "inputs": {name: each.content() for name, each in self.named.items()},
+            "outputs": {name: sorted(each.outputs) for name, each in self.named.items() if each.outputs},
+            "files_read": self.others.record(),
+        }
+
+    def leave_out(self, written: set[str]) -> None:
+        for each in self.named.values() if self.spares_outputs else ():
+            each.leave_out(written)
+
+    def require_unchanged(self, thorough: bool) -> bool:
+        """Rows may be read at any time, so a change would mix two kinds of data. Returns whether `record` differs."""
+        before, seen = self.outline(), opened_by_all()
+        self.leave_out(seen.written - self.loaded)
+        for name, roots in list(self.unread_folders.items()):  # a stream reads only once it trains
+            if any(within(root, seen.written) for root in roots):
+                del self.unread_folders[name]
+            elif any(within(root, seen.read) for root in roots):
+                self.named[name] = Named(self.unread_folders.pop(name), self.out)
+        for name in list(self.unread_files):
+            is_written = any(within(root, seen.written) for root, _ in self.named[name].roots)
+            if is_written or (LIKE_AN_OUTPUT.search(name) and self.named[name].has_changed()):
+                self.release(name)
+        if changed := gather(self.changed(thorough))[0]:
             advice = "put it back, and run this again to go on from the last checkpoint"
-            require(False, f"the data of {flag(name)} changed while the run was training; {advice}")
+            raise ValueError(f"the data of {changed[0]} changed while the run was training; {advice}")
+        return self.outline() != before
+
+    def release_exports(self) -> None:
+        """What has changed in the moment of the task's `export` is that function's work, whoever opened it."""
+        for name in [name for name in self.unread_files if self.named[name].has_changed()]:
+            self.release(name)
+        self.leave_out(opened.take().written - self.loaded)
+
+    def release(self, name: str) -> None:
+        self.unread_files.remove(name)
+        del self.named[name]
+
+    def outline(self) -> dict[str, int]:
+        return {name: len(each.outputs) for name, each in self.named.items()}
+
+    def changed(self, thorough: bool) -> list[str]:
+        start = time.monotonic()
+        if start < self.next_look and not thorough:
+            return []
+        found = [flag(name) for name, each in self.named.items() if name != "init_from" and each.has_changed()]
+        found += [str(path) for path in self.others.changed() if os.path.exists(path)]
+        self.next_look = start + (time.monotonic() - start) / MOST_TIME_SHARE
+        return found
 
 
-def stamps_of(files: list[list[Path]]) -> list | None:
-    try:
-        return [stamp(path) for each in files for path in each]
-    except OSError:
-        return None
+def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Of two records of the files that load_data read. One that has moved is followed by its name."""
+    moved: dict[str, set[str]] = {}
+    for path in now.keys() - before.keys():
+        moved.setdefault(os.path.basename(path), set()).add(now[path])
+    found = {path: {now[path]} if path in now else moved.get(os.path.basename(path)) for path in before}
+    return [path for path, contents in found.items() if contents and before[path] not in contents]
+
+
+def changed_since(saved: dict[str, Any], cfg: Settings) -> list[str]:
+    """For a run that is scored: of the files that its load_data has just read."""
+    seen, before = opened_by_all(), saved.get("files_read", {})
+    files = input_files.read_besides([], seen, cfg, {}) if before and here.rank == 0 else []
+    return gather(changed_files(before, Watched(files).record()))[0]

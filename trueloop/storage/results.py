@@ -9,6 +9,7 @@ import numpy as np
 from trueloop.base.clock import device_name
 from trueloop.config import direction
 from trueloop.forward.module import Forward
+from trueloop.forward.spikes import how_to_look
 from trueloop.messages import log, printable, warn, warnings
 from trueloop.processes import here
 from trueloop.settings import Settings
@@ -20,7 +21,7 @@ def introduce(forward: Forward) -> None:
     cfg, cutter = forward.cfg, forward.batches.cutter
     count = sum(weight.numel() for weight in forward.model.parameters())
     line = f"training on {here.processes} x {here.device.type} ({device_name()}) into {cfg.out}: {count:,} weights, "
-    line += f"{cfg.invocation.total_steps:,} updates of {cfg.batch_size:,} rows"
+    line += f"{forward.batches.total_steps:,} updates of {'up to ' * cutter.sizes_vary}{cutter.batch_size:,} rows"
     if forward.batch_norms.layers:
         line += f", with BatchNorm over micro-batches of {cutter.rows:,} (--micro-batch-size)"
     elif cutter.rows < cfg.batch_size:
@@ -42,13 +43,19 @@ def reviewed(forward: Forward, scores: dict[str, float], totals: dict[str, Any])
     return scores
 
 
-def doubt(summary: dict[str, Any], forward: Forward) -> None:
+def doubt(summary: dict[str, Any], forward: Forward, first_skipped: int | None) -> None:
     if summary["best_step"] == 0:
         monitor = forward.cfg.monitor
-        warn(f"no probe beat the untrained {monitor}, so best/ holds the first weights; check the data and --lr")
+        if forward.cfg.init_from:
+            warn(f"no probe beat the {monitor} of --init-from, so best/ holds those weights; check --lr and the loss")
+        else:
+            warn(f"no probe beat the untrained {monitor}, so best/ holds the first weights; check the data and --lr")
     expected = 20 + summary["step"] / 100 if forward.scaler else 0  # fp16's scale is found by overflows
     if summary["train/skipped"] > expected:
-        warn(f"{summary['train/skipped']} updates were not finite, and were skipped; check the data, or lower --lr")
+        advice = "check the data, or lower --lr"
+        if first_skipped:
+            advice += f". The first was update {first_skipped}; {how_to_look(str(forward.cfg.out), first_skipped)}"
+        warn(f"{summary['train/skipped']} updates were not finite, and were skipped; {advice}")
 
 
 def announce(summary: dict[str, Any], out: Path, cfg: Settings) -> dict[str, Any]:

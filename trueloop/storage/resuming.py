@@ -16,21 +16,23 @@ from trueloop.messages import require, warn
 from trueloop.processes import CPU, gather, here
 from trueloop.settings import Settings
 from trueloop.storage import upgrade
-from trueloop.storage.entries import PROCESSES, is_mark, mapped, own_prefix
+from trueloop.storage.entries import OF_THE_MODEL, PROCESSES, is_mark, mapped, own_prefix
 
 
-def newest_whole(state: dict[str, Any], cfg: Settings) -> tuple[Path | None, dict[str, Any]]:
-    """Its folder, and a state_dict for each name, laid out as the things in `state` are."""
+def newest_whole(state: dict[str, Any], cfg: Settings, step: int | None = None) -> tuple[Path | None, dict[str, Any]]:
+    """Its folder, and a state_dict for each name, laid out as the things in `state` are. `step` picks one."""
     out, fault = out_of(cfg), None
-    for folder in run_files.checkpoints(out):
+    for folder in (each for each in run_files.checkpoints(out) if step in (None, run_files.step_of(each))):
         fault = first_fault(checksums.damage(folder, slice(here.rank, None, here.processes)))
-        unchecked = () if (folder / checksums.NAME).exists() else (LookupError, AttributeError, TypeError, RuntimeError)
+        unchecked = () if checksums.listed(folder) else (LookupError, AttributeError, TypeError, RuntimeError)
         if not fault:
             try:
                 saved = read(folder, state, cfg)
             except (OSError, EOFError, pickle.UnpicklingError, *unchecked) as error:
                 fault = f"{type(error).__name__} {error}".strip().splitlines()[-1]
             if not (fault := first_fault(fault)):
+                if blemish := checksums.blemish(folder):
+                    warn(f"{folder} is damaged, but could be read all the same ({blemish})")
                 return folder, saved
         warn(f"{folder} is damaged; falling back to the one before it ({fault})")
     require(not fault, f"all checkpoints in {out} are damaged ({fault}); --init-from it, to a new --out, or --restart")
@@ -51,7 +53,8 @@ def read(folder: Path, state: dict[str, Any], cfg: Settings) -> dict[str, Any]:
         found = checkpoint.objects(stored.values())
         skeletons = {name[1:]: from_bytes(found[key]) for name, key in stored.items()}
     else:
-        prefix, skeletons = "", upgrade.skeletons(checkpoint, cfg)
+        steps_per_epoch = state["batches"].plan.steps_per_epoch if "batches" in state else 0
+        prefix, skeletons = "", upgrade.skeletons(checkpoint, cfg.batch_size, steps_per_epoch)
     rooms: dict[str, Tensor] = {}
 
     def room_for(part: Any, live: Any, place: tuple, path: tuple) -> Tensor:
@@ -81,6 +84,7 @@ def prefix_to_read(checkpoint: Any, cfg: Settings) -> str:
     """Of this process's own entries. A strategy decides itself whether its replicas may be dealt anew."""
     before = checkpoint.objects([PROCESSES])[PROCESSES]
     own = [key.partition("/")[2].lstrip(".") for key in checkpoint.entries if key.startswith("replica-")]
+    own = [key for key in own if key.partition("/")[0] != OF_THE_MODEL]  # such as a cache; any process's will do
     require(
         before == here.processes or cfg.strategy or not own or not trains(cfg),
         f"{checkpoint.folder} holds state that differs between its {before} processes, such as {''.join(own[:1])}; "
@@ -91,9 +95,8 @@ def prefix_to_read(checkpoint: Any, cfg: Settings) -> str:
 
 def item_at(tree: Any, path: tuple) -> Any:
     for name in path:
-        if not isinstance(tree, dict | list | tuple) or name not in (
-            tree if isinstance(tree, dict) else range(len(tree))
-        ):
+        names = range(len(tree)) if isinstance(tree, list | tuple) else tree if isinstance(tree, dict) else ()
+        if name not in names:
             return None
         tree = tree[name]
     return tree

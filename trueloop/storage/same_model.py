@@ -1,17 +1,15 @@
 """A warm start must begin as the model that the earlier run ended with."""
 
 import copy
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from trueloop.base.seeding import reseed
 from trueloop.config import code_record, warm_start
-from trueloop.forward.model_state import evaluation_mode
-from trueloop.forward.module import Forward
-from trueloop.loading.device import leaves, to_device
-from trueloop.messages import flag, require
+from trueloop.forward.module import Forward, before_prepare
+from trueloop.loading.device import leaves
+from trueloop.messages import flag, log, require
 from trueloop.storage.saved_model import new_model
 
 
@@ -22,10 +20,8 @@ def check(forward: Forward) -> None:
         return
     config, lead = found[0], f"--init-from {cfg.init_from} was trained with"
     edited = code_record.edited(config.get("code"), cfg.invocation.code)
-    if edited and code_record.part(config["code"], "model") not in (
-        None,
-        code_record.part(cfg.invocation.code, "model"),
-    ):
+    model_then = edited and code_record.part(config["code"], "model")
+    if model_then and model_then != code_record.part(cfg.invocation.code, "model"):
         advice = "set it back, or take its weights all the same with --allow-edits"
         require(cfg.invocation.common.allow_edits, f"{lead} other code for the model, in {edited}; {advice}")
     options = getattr(getattr(forward.task, "Options", None), "__dataclass_fields__", {})
@@ -34,28 +30,27 @@ def check(forward: Forward) -> None:
     changed = {name: config["shaping"][name] for name in sorted(names) if config["shaping"][name] != getattr(cfg, name)}
     if changed and not computes_alike(forward, changed):
         settings = " ".join(f"{flag(name)} {value}" for name, value in changed.items())
-        require(False, f"{lead} {settings}, and its weights make another model without; give that again")
+        raise ValueError(f"{lead} {settings}, and its weights make another model without; give that again")
 
 
 def computes_alike(forward: Forward, settings: dict[str, Any]) -> bool:
     """Whether a model of these settings gives the same for a few rows, with the same weights."""
     then = copy.copy(forward.cfg)
     vars(then).update(settings)
-    with suppress(Exception):  # a model that cannot be built so, or cannot run these rows, is no measure
+    ours = outputs_of(forward.model, forward)
+    try:
         other = new_model(forward.task, then, forward.batches.meta)
         other.load_state_dict(forward.model.state_dict())
-        other.to(next(forward.model.parameters()).device)
-        ours, theirs = (outputs_of(model, forward) for model in (forward.model, other))
-        return all(
-            torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in zip(ours, theirs, strict=True)
-        )
-    return True
+        theirs = outputs_of(other.to(next(forward.model.parameters()).device), forward)
+    except Exception as error:  # as with a shorter context than these rows need
+        log.info(f"the model of --init-from cannot run these rows, so the two are not compared: {error}")
+        return True
+    alike = [a.shape == b.shape and a.allclose(b, 1e-4, 1e-6, True) for a, b in zip(ours, theirs, strict=False)]
+    return len(ours) == len(theirs) and all(alike)
 
 
 def outputs_of(model: torch.nn.Module, forward: Forward) -> list[torch.Tensor]:
-    split = forward.batches.splits["train"]
     reseed("same model")
-    batch = to_device(forward.batches.fetch(split, list(range(min(len(split), 4)))))
-    with evaluation_mode(model):
-        outputs = forward.task.run_batch(model, batch, forward.cfg)
+    rows = list(range(min(len(forward.batches.splits["train"]), 4)))
+    outputs = before_prepare(model, forward.task, forward.batches, rows)
     return [leaf.float() for leaf in leaves(outputs) if torch.is_tensor(leaf)]

@@ -20,12 +20,12 @@ from trueloop.settings import Settings
 class Saver:
     """Training waits only while this process's entries are copied to the host."""
 
-    def __init__(self, cfg: Settings, history: TextIO | None) -> None:
+    def __init__(self, cfg: Settings, history: TextIO | None, kept: set[int]) -> None:
         self.cfg, self.history = cfg, history
+        self.kept = kept  # the steps whose checkpoints stay for good
         # One thread, since a second team of OpenMP threads would slow every later update.
-        self.writer = here.cleanup.enter_context(
-            ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
-        )
+        self.writer = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+        here.cleanup.enter_context(self.writer)
         self.snapshot: dict[str, Any] = {}  # kept, since copying into touched or pinned memory is several times faster
         self.writing: Future | None = None
 
@@ -36,7 +36,7 @@ class Saver:
         self.snapshot = {key: copied(value, self.snapshot.get(key)) for key, value in entries.items()}
         if not here.on_cpu:
             torch.accelerator.synchronize()
-        self.writing = self.writer.submit(write_checkpoint, folder, self.snapshot, self.cfg, self.history)
+        self.writing = self.writer.submit(write_checkpoint, folder, self.snapshot, self.cfg, self.history, self.kept)
 
     def raise_error(self) -> None:
         """The writer's, as soon as it has one."""
@@ -65,27 +65,30 @@ def new_room(tensor: Any) -> Tensor:
     return type(tensor.detach())(room, tensor._spec, requires_grad=False) if is_sharded(tensor) else room
 
 
-def write_checkpoint(folder: Path, entries: dict[str, Any], cfg: Settings, history: TextIO | None) -> None:
+def write_checkpoint(
+    folder: Path, entries: dict[str, Any], cfg: Settings, history: TextIO | None, kept: set[int]
+) -> None:
     """Each process writes its entries into a draft, which the main one then renames."""
     import torch.distributed.checkpoint as dcp  # too slow to import for every run
 
     out, draft = out_of(cfg), folder.with_name(f".{folder.name}.draft")
+    run_files.look_again(draft)
     try:
         files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)  # copying ahead would touch the first GPU
-        dcp.save(
-            entries, storage_writer=files, planner=dcp.DefaultSavePlanner(False, False), process_group=here.writers
-        )
+        planner = dcp.DefaultSavePlanner(False, False)
+        dcp.save(entries, storage_writer=files, planner=planner, process_group=here.writers, no_dist=not here.writers)
     except dcp.CheckpointException as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise OSError(f"cannot write {folder}; is the disk full? {next(iter(error.failures.values()))[0]}") from error
     if history:
         os.fsync(history)
+        shutil.copyfile(draft / checksums.INDEX, draft / checksums.INDEX_COPY)
         checksums.seal(draft, [path.name for path in draft.iterdir()])
-        if run_files.step_of(folder) in (cfg.keep_steps or []):
-            (draft / "KEEP").touch()
+        if run_files.step_of(folder) in kept:
+            (draft / "KEEP").touch()  # for later commands without the flag
         if folder.exists():  # a damaged one, which the resume passed over
             run_files.remove(out, folder)
         draft.rename(folder)
         older = [path for path in run_files.checkpoints(out) if path < folder and not (path / "KEEP").exists()]
-        for path in older[cfg.keep - 1 :]:
+        for path in [path for path in older if run_files.step_of(path) not in kept][cfg.keep - 1 :]:
             run_files.remove(out, path)

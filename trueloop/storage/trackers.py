@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator, tracking
 from torch import Tensor
 
-from trueloop.base.files import replacing
+from trueloop.base.files import read_json, replacing
 from trueloop.base.secrets import masked_text
 from trueloop.config.invocation import out_of
 from trueloop.messages import printable, require
@@ -58,9 +59,7 @@ def make_tracker(name: str, cfg: Settings, first_step: int) -> tracking.GeneralT
     if name == "tensorboard":  # purging drops the steps that a kill took back
         return tracking.TensorBoardTracker(name, out, purge_step=first_step)
     if name == "wandb":
-        from trueloop.storage.wandb_tracker import Tracker  # which imports wandb
-
-        return Tracker(cfg)
+        return ResumingWandb(cfg)
     if name == "mlflow":
         return ResumingMLflow(out, resumed=first_step > 0)
     kind: Any = tracking.LOGGER_TYPE_TO_CLASS[name]
@@ -72,8 +71,8 @@ class ResumingMLflow(tracking.MLflowTracker):
 
     def __init__(self, out: Path, resumed: bool) -> None:
         self.id_file = out / "mlflow-id"
-        run_id = self.id_file.read_text() if self.id_file.exists() and resumed else None
-        super().__init__("trueloop", run_id=run_id, run_name=out.resolve().name)
+        run_id = self.id_file.read_text() if self.id_file.exists() and resumed else ""
+        super().__init__("trueloop", run_id=run_id if len(run_id) == 32 else None, run_name=out.resolve().name)
 
     def start(self) -> None:
         super().start()
@@ -82,6 +81,52 @@ class ResumingMLflow(tracking.MLflowTracker):
 
     def log(self, values: dict, step: int | None = None, **options: Any) -> None:
         super().log({re.sub(r"[^\w ./-]", "_", name): value for name, value in values.items()}, step, **options)
+
+
+def lasting_id(out: Path) -> str:
+    """Kept in the run folder, so that a resumed run goes on in the same W&B run."""
+    path = out / "wandb-id"
+    if not (path.exists() and path.read_text(errors="replace").isalnum()):
+        with replacing(path) as draft:
+            draft.write_text(uuid.uuid4().hex[:12])
+    return path.read_text()
+
+
+class ResumingWandb(tracking.WandBTracker):
+    """With the summary too, and flags of its own."""
+
+    def __init__(self, cfg: Settings) -> None:
+        self.out = out_of(cfg)
+        self.upload = cfg.wandb_upload
+        self.failed = False
+        details = {"id": lasting_id(self.out), "resume": "allow", "dir": self.out, "config": cfg.invocation.settings}
+        super().__init__(cfg.wandb_project, name=cfg.wandb_name or self.out.name, tags=cfg.wandb_tags, **details)
+
+    def start(self) -> None:
+        import wandb
+
+        try:
+            super().start()
+        except wandb.errors.Error as error:
+            raise ValueError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline") from error
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, values: dict, step: int | None = None, **options: Any) -> None:
+        super().log(values | {"step": step}, **options)  # W&B's own step cannot go back, as ours does after a kill
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        import wandb
+
+        self.log({name: wandb.Table(columns=[name], data=[[text]])}, step)
+
+    def finish(self) -> None:
+        """The summary shows the scores of the best weights, where W&B would show the last probe's."""
+        if not self.failed:
+            summary = read_json(self.out / "summary.json")
+            self.run.summary.update(summary)
+            if self.upload and summary["status"] != "stopped":
+                self.run.log_artifact(str(self.out / "best"), name=f"best-{self.run.id}", type="model")
+        self.run.finish(exit_code=int(self.failed))
 
 
 def show_preview(trackers: list, out: Path, name: str, value: str | Tensor, step: int) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from trueloop.base.unpickling import Stored
+from trueloop.config import direction
 from trueloop.processes import here
 from trueloop.settings import Settings
 from trueloop.storage.entries import mark, own_prefix
@@ -12,7 +13,7 @@ from trueloop.storage.entries import mark, own_prefix
 LATER_PROGRESS: dict[str, Any] = {"logged_loss": None, "skipped_in_a_row": 0, "warnings": []}  # which format 1 lacks
 
 
-def skeletons(checkpoint: Any, cfg: Settings) -> dict[str, Any]:
+def skeletons(checkpoint: Any, size: int, steps_per_epoch: Any) -> dict[str, Any]:
     replicas = list(checkpoint.objects(key for key in checkpoint.entries if key.endswith("/facts")).items())
     facts = [found for _, found in sorted(replicas, key=lambda item: (len(item[0]), item[0]))]
     old = by_kind(checkpoint, own_prefix(here.rank % len(facts)) if facts else "")
@@ -34,8 +35,8 @@ def skeletons(checkpoint: Any, cfg: Settings) -> dict[str, Any]:
         "optimizer": optimizer,
         "scheduler": {"steps": step, "plateau": extras.get("plateau", {}), "tasks": old.get("scheduler")},
         "ema": {"weights": old["ema"], "buffers": {}, "updates": progress["ema_updates"]},
-        "batches": batches_of(step, extras, cfg),
-        "history": {"meter": meter, "step": step, "bytes": progress["history_bytes"], "seconds": 0.0},
+        "batches": batches_of(step, extras, size, steps_per_epoch),
+        "history": {"meter": meter, "bytes": progress["history_bytes"], "seconds": 0.0},
         "progress": {"step": step, "probes_since_best": progress["probes_since_best"]},
         "run folder": {"best_score": progress["best_score"], "warnings": progress["warnings"]},
     }
@@ -65,8 +66,7 @@ def rounds_of(facts: list, tensors: dict[str, Any], step: int) -> dict[str, Any]
     }
 
 
-def batches_of(step: int, extras: dict[str, Any], cfg: Settings) -> dict[str, Any]:
-    size, per_epoch = cfg.batch_size, cfg.invocation.steps_per_epoch
+def batches_of(step: int, extras: dict[str, Any], size: int, per_epoch: Any) -> dict[str, Any]:
     epoch, index = (0, step) if per_epoch in (0, math.inf) else divmod(step, per_epoch)
     found = [rows for key, rows in extras.items() if key.startswith(f"micro_rows/{here.processes} x")]
     return {
@@ -75,3 +75,15 @@ def batches_of(step: int, extras: dict[str, Any], cfg: Settings) -> dict[str, An
         "auto": {"processes": here.processes, "most_rows": min(found, default=size), "rows_to_score": size},
         "source": {"step": step, "sizes": {0: size}, "reading": (0, 0), "mark": None},
     }
+
+
+def followed_the_wrong_way(earlier: dict[str, Any], cfg: Settings) -> bool:
+    """Whether a run of format 1 took its monitored score's direction for the other one."""
+    then = cfg.monitor_mode or direction.in_format_1(cfg.monitor)
+    return earlier.get("direction", then) != direction.of(cfg)
+
+
+def without_verdicts(saved: dict[str, Any]) -> dict[str, Any]:
+    """What followed from its probes starts anew."""
+    progress, scheduler = saved["progress"] | {"probes_since_best": 0}, saved["scheduler"] | {"plateau": {}}
+    return saved | {"progress": progress, "scheduler": scheduler}

@@ -1,29 +1,46 @@
 """The files of best/ and final/."""
 
 import hashlib
-import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from trueloop.base import checksums, mapped, secrets
-from trueloop.base.files import read_json
+from trueloop.base import checksums, mapped, run_files, secrets, small_files
 from trueloop.base.tensors import bytes_of, full_tensor, is_sharded
+from trueloop.config.warm_start import is_in_a_run
 from trueloop.forward.model_state import frozen_names
 from trueloop.messages import require
 from trueloop.processes import here
 
+SEALED = [f"{stem}.{kind}" for stem in ("model", "ema") for kind in ("safetensors", "extra.pt")]
+
 
 def best_probe(out: Path) -> dict[str, Any]:
-    path = out / "best" / "probe.json"
-    return read_json(path) if path.exists() else {}
+    return small_files.read(out, "best/probe.json") or {}
+
+
+def frozen_checksum(folder: Path) -> str | None:
+    """Of the weights that the run left out of this folder."""
+    of_the_run = run_files.read_config(folder.parent) if is_in_a_run(folder) else {}
+    return small_files.read_one(folder / "frozen.json") or of_the_run.get("frozen")
+
+
+def seal_anew(folder: Path) -> None:
+    """Weights whose checksums were lost get new ones, if they can be read."""
+    names = {name for name in SEALED if (folder / name).is_file()}
+    if not checksums.damage(folder) and names - checksums.listed(folder).keys():
+        with suppress(SafetensorError, OSError):
+            safe_open(folder / "model.safetensors", "pt")
+            checksums.seal(folder, sorted(names))
 
 
 def write_fact(path: Path, value: Any) -> None:
-    text = (secrets.without_known(json.dumps(value, indent=2, default=str)) + "\n").encode()
+    text = (secrets.as_json(value, indent=2) + "\n").encode()
     if not path.exists() or path.read_bytes() != text:
         with checksums.replacing_sealed(path) as draft:
             draft.write_bytes(text)
@@ -36,10 +53,11 @@ def write(folder: Path, stem: str, weights: dict[str, Any]) -> None:
         with checksums.replacing_sealed(folder / f"{stem}.safetensors") as draft:
             safetensors.torch.save_file(plain, draft, metadata={"format": "pt"})
         if rest := {key: value for key, value in weights.items() if key not in plain}:
+            on_host = {key: value.cpu() if torch.is_tensor(value) else value for key, value in rest.items()}
             with checksums.replacing_sealed(folder / f"{stem}.extra.pt") as draft:
-                torch.save(
-                    {key: value.cpu() if torch.is_tensor(value) else value for key, value in rest.items()}, draft
-                )
+                torch.save(on_host, draft)
+        else:  # that of earlier weights
+            checksums.remove_sealed(folder / f"{stem}.extra.pt")
 
 
 def on_main_host(tensor: Tensor) -> Any:
