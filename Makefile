@@ -3,6 +3,7 @@ PYTHON ?= python3
 PROCESSES ?= 1
 ARGS ?=
 BIN := .venv/bin
+# What an empty .venv gets, with or without a GPU. For another: make TESTED_TORCH=2.11.0
 TESTED_TORCH := 2.13.0
 
 .PHONY: train test check-device tensorboard
@@ -15,7 +16,7 @@ test: .venv/base
 
 # Before you pay for a GPU: a few updates on a simulated one.
 check-device: .venv/base
-	$(BIN)/python tests/check_device.py train.py $(ARGS)
+	$(BIN)/python -m trueloop check-device train.py $(ARGS)
 
 tensorboard: .venv/base
 	$(BIN)/tensorboard --logdir runs
@@ -27,6 +28,7 @@ tensorboard: .venv/base
 		|| $(BIN)/pip install -q "torch==$(TESTED_TORCH)+cpu" 2>/dev/null \
 		|| $(BIN)/pip install -q "torch==$(TESTED_TORCH)" --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "Found no CPU build of torch; taking the default one."
+	$(BIN)/pip show -q torch 2>/dev/null || $(BIN)/pip install -q "torch==$(TESTED_TORCH)"
 	$(BIN)/pip install -q -r requirements.txt pytest pytest-timeout hypothesis
 	touch $@
 

@@ -1,4 +1,7 @@
-"""`trueloop [flags]` runs train.py. `init` starts a project, `compare` ranks runs, and `merge` folds LoRA in."""
+"""`trueloop [flags]` runs train.py.
+
+`init` starts a project, `check-device` tries it on a simulated GPU, `compare` ranks runs, and `merge` folds LoRA in.
+"""
 
 import pkgutil
 import runpy
@@ -17,8 +20,12 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         pkgutil.resolve_name(COMMANDS[sys.argv[1]])(sys.argv[2:])
         return
-    sys.path.insert(0, str(TEMPLATE))  # for this run only, as when train.py is started as a script
-    runpy.run_path(str(TEMPLATE / "train.py"), run_name="__main__")
+    script = TEMPLATE / "train.py"
+    if sys.argv[1:2] == ["check-device"]:
+        script = TEMPLATE / "tests/check_device.py"
+        del sys.argv[1]
+    sys.path.insert(0, str(script.parent))  # for this run only, as when it is started as a script
+    runpy.run_path(str(script), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,12 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import TextIO
 
 from trueloop.cli import curves, outcomes, ranking, table
 from trueloop.cli.outcomes import Outcome
 from trueloop.cli.ranking import Group
 from trueloop.cli.table import one_line
-from trueloop.messages import require
+from trueloop.messages import require, say
 
 MOST_CURVES = 9  # each is drawn with the one digit of its row
 
@@ -103,13 +102,6 @@ def as_chart(name: str, chart: dict[str, curves.Curve], rows: int) -> str:
 
 def warn(message: str) -> None:
     say(f"warning: {one_line(message)}", sys.stderr)
-
-
-def say(text: str, stream: TextIO) -> None:
-    try:
-        print(text, file=stream, flush=True)
-    except BrokenPipeError:  # `head` has read enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python's last flush would fail too
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -36,6 +36,14 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub("?", text)
 
 
+def say(text: str, stream: TextIO) -> None:
+    try:
+        tqdm.write(text, stream)  # keeps clear of the progress bar
+        stream.flush()
+    except BrokenPipeError:  # `head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python's last flush would fail too
+
+
 class Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         lead = "warning: " if record.levelno == logging.WARNING else ""
@@ -48,8 +56,7 @@ class Console(logging.Handler):
         self.setFormatter(Plain())
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record))  # keeps clear of the progress bar
-        sys.stdout.flush()
+        say(self.format(record), sys.stdout)
 
 
 class Warnings(logging.Filter):
@@ -72,12 +79,16 @@ class Warnings(logging.Filter):
 warnings = Warnings()
 
 
+def is_main() -> bool:
+    """Also before the processes have joined, and after they have parted."""
+    return next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), "0") == "0"
+
+
 def start_logging() -> None:
     """Print from the main process only."""
     for handler in log.handlers:
         handler.close()
-    rank = next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), "0")
-    log.handlers = [Console() if rank == "0" else logging.NullHandler()]
+    log.handlers = [Console() if is_main() else logging.NullHandler()]
     warnings.lines = []
     log.filters = [warnings]
     log.propagate = False

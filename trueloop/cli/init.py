@@ -1,16 +1,16 @@
-"""`trueloop init`: a folder of one's own with train.py, its task, the plumbing and a smoke test."""
+"""`trueloop init`: a folder of one's own with train.py, its task, a smoke test, and trueloop as a wheel."""
 
 import argparse
 import inspect
+import os
 import re
 import sys
 from pathlib import Path
 
-from trueloop.cli import samples
+from trueloop.cli import samples, wheel
 from trueloop.config.plugins import PACKAGE, TEMPLATE
 
 TABLE_PACKAGES = ["pandas>=2.2", "openpyxl", "defusedxml"]
-FOR_INIT = {"__main__.py", "init.py", "samples.py"}  # of no use in a project
 TASK_PACKAGES = {
     "tabular": TABLE_PACKAGES,
     "forecast": TABLE_PACKAGES,
@@ -25,14 +25,18 @@ def init_command(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="trueloop init", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--task", choices=list(TASK_PACKAGES), help="default: the GPT inside train.py")
-    parser.add_argument(
-        "--single-file", action="store_true", help="a short train.py that needs no trueloop, and does less"
-    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--editable", action="store_true", help="a copy of the package to edit, in place of the wheel")
+    form.add_argument("--single-file", action="store_true", help="a short train.py that needs no package and does less")
     args = parser.parse_args(argv)
     if args.single_file and args.task:
         sys.exit(f"error: the ready tasks need the package; use plain `trueloop init {args.folder} --task {args.task}`")
+    if not (TEMPLATE / "standalone.py").is_file():
+        sys.exit(
+            "error: a project's own copy of trueloop starts no projects; use an installed one, from another folder"
+        )
     try:
-        write_project(args.folder, single_file() if args.single_file else project_files(args.task))
+        write_project(args.folder, single_file() if args.single_file else project_files(args.task, args.editable))
     except OSError as error:
         sys.exit(f"error: {error}")
     flags = ' ARGS="--data FILE"' if args.task else ""
@@ -40,58 +44,58 @@ def init_command(argv: list[str]) -> None:
     print(f"{args.folder} is ready. In it, run {steps}.")
 
 
-def write_project(folder: Path, files: dict[str, str]) -> None:
+def write_project(folder: Path, files: dict[str, bytes]) -> None:
     """All of the files or, if one of them is there already, none."""
-    if taken := [name for name in files if (folder / name).exists()]:
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise FileExistsError(f"{folder} already has {', '.join(taken[:3])}; give a new folder")
-    for name, text in files.items():
+    for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_bytes(content)
 
 
-def from_template(*names: str) -> dict[str, str]:
-    return {name: (TEMPLATE / name).read_text(encoding="utf-8") for name in sorted(names)}
+def from_template(*names: str) -> dict[str, bytes]:
+    return {name: content for each in names for name, content in wheel.files_at(TEMPLATE / each, each).items()}
 
 
-def single_file() -> dict[str, str]:
+def single_file() -> dict[str, bytes]:
     files = from_template("standalone.py", "accelerate_config.yaml", "requirements.txt")
-    return {
-        name.replace("standalone", "train"): text.replace("standalone.py", "train.py") for name, text in files.items()
-    }
-
-
-def project_files(task: str | None) -> dict[str, str]:
-    names = ["train.py", "accelerate_config.yaml", "requirements.txt", "Makefile"]
-    names += ["tasks/__init__.py", f"tasks/{task}.py"] if task else []
-    names += [f"strategies/{path.name}" for path in TEMPLATE.glob("strategies/*.py")]
-    names += ["tests/check_device.py"]
-    names += [f"tests/simulated/{path.name}" for path in TEMPLATE.glob("tests/simulated/*.py")]
-    files = from_template(*names) | package_files()
-    files["README.md"] = (
-        (PACKAGE / "cli/readme.txt")
-        .read_text(encoding="utf-8")
-        .format(
-            task=f"`tasks/{task}.py`" if task else 'the section of `train.py` that is marked "Edit here"',
-            flags=f"--task {task} --data FILE" if task else "--data FILE",
-        )
-    )
-    files["Makefile"] = files["Makefile"].split("\n# Targets for work on trueloop itself.")[0]
-    if task:
-        files["Makefile"] = files["Makefile"].replace("train.py $(ARGS)", f"train.py --task {task} $(ARGS)")
-        files["requirements.txt"] += "".join(f"{package}\n" for package in TASK_PACKAGES[task])
-    files[".gitignore"] = ".venv/\nruns/\n__pycache__/\n"
-    files["tests/test_smoke.py"] = smoke_test(task)
+    files["train.py"] = files.pop("standalone.py").replace(b"standalone.py", b"train.py")
     return files
 
 
-def package_files() -> dict[str, str]:
-    """A copy of the package, so that the project depends on no installed one."""
-    paths = [path.relative_to(PACKAGE) for path in [*PACKAGE.rglob("*.py"), PACKAGE / "shipped.json"]]
-    kept = [path for path in sorted(paths) if path.parts[0] != "template" and path.name not in FOR_INIT]
-    return {f"trueloop/{path.as_posix()}": (PACKAGE / path).read_text(encoding="utf-8") for path in kept}
+def project_files(task: str | None, editable: bool) -> dict[str, bytes]:
+    files = from_template("train.py", "accelerate_config.yaml", "requirements.txt")
+    requirements = []
+    if task:
+        files |= from_template("tasks/__init__.py", f"tasks/{task}.py")
+        requirements += TASK_PACKAGES[task]
+    if editable:  # laid out as a checkout is
+        files |= wheel.package_files()
+        files |= from_template("tasks", "strategies", "tests/check_device.py", "tests/simulated")
+        package = "`trueloop/` is the project's own copy of the plumbing, which you may edit too."
+    else:
+        name, files[name] = wheel.build()
+        requirements.append(f"./{name}")  # never by its bare name, which anyone could take on the package index
+        package = f"The plumbing is installed from `{name}`. Commit that file: no package index has it."
+    files["requirements.txt"] += "".join(f"{line}\n" for line in requirements).encode()
+    texts = {"README.md": readme(task, package), "Makefile": makefile(task), "tests/test_smoke.py": smoke_test(task)}
+    texts[".gitignore"] = ".venv/\nruns/\n__pycache__/\n!trueloop-*.whl\n"
+    return files | {name: text.encode() for name, text in texts.items()}
+
+
+def readme(task: str | None, package: str) -> str:
+    text = (PACKAGE / "cli/readme.txt").read_text(encoding="utf-8")
+    place = f"`tasks/{task}.py`" if task else 'its section that is marked "Edit here"'
+    return text.format(task=place, package=package, flags=f"--task {task} --data FILE" if task else "--data FILE")
+
+
+def makefile(task: str | None) -> str:
+    text = (TEMPLATE / "Makefile").read_text(encoding="utf-8").split("\n# Targets for work on trueloop itself.")[0]
+    return text.replace("train.py $(ARGS)", f"train.py --task {task} $(ARGS)") if task else text
 
 
 def smoke_test(task: str | None) -> str:
-    sample = inspect.getsource(getattr(samples, task or "text"))
+    sample = inspect.getsource(getattr(samples, task or "own"))
     test = (PACKAGE / "cli/smoke_test.txt").read_text(encoding="utf-8")
+    test = test.replace('"train.py"', f'"train.py", "--task", "{task}"') if task else test
     return test.replace("SAMPLE\n", re.sub(r"^def \w+", "def write_sample", sample))

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 
@@ -91,8 +91,9 @@ class Isolated:
         """Within a run of several processes, this one waits for no other. A checkpoint's thread keeps its group."""
         before, phase = dict(vars(here)), clock.phase
         vars(here).update(vars(Here(device=self.device, on_cpu=self.device.type == "cpu", writers=here.writers)))
+        on_card = getattr(torch.get_device_module(self.device), "device", nullcontext)
         try:
-            with here.cleanup, on_card(self.device):
+            with here.cleanup, on_card(self.device):  # so that `reseed` reaches this card's generator, and no other
                 yield
         finally:
             vars(here).update(before)
@@ -126,11 +127,3 @@ def is_a_library(module: ModuleType | None) -> bool:
 def set_threads(count: int) -> None:
     if torch.get_num_threads() != count:  # setting it also ends MKL's own choice
         torch.set_num_threads(count)
-
-
-def on_card(device: torch.device) -> ExitStack:
-    """So that `reseed` reaches this card's generator, and no other."""
-    stack = ExitStack()
-    if hasattr(module := torch.get_device_module(device), "device"):
-        stack.enter_context(module.device(device))
-    return stack

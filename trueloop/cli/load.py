@@ -10,14 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from trueloop.base import run_files
-from trueloop.cli import edits
+from trueloop.base import run_files, small_files
 from trueloop.cli.isolation import Isolated
-from trueloop.cli.saved_runs import answer, plain_model
-from trueloop.config import flags, plugins
+from trueloop.cli.saved_runs import answer, check_edits, plain_model
+from trueloop.config import flags, plugins, trust
 from trueloop.config.invocation import tell
-from trueloop.config.resolve import OURS, require_outside, resolve
-from trueloop.messages import flag, require
+from trueloop.config.resolve import OURS, resolve
+from trueloop.messages import require
 from trueloop.processes import CPU
 from trueloop.storage import saved_model
 
@@ -58,27 +57,34 @@ def load(
     folder: str | os.PathLike,
     use: Literal["best", "final", "ema"] = "best",
     *,
+    step: int | None = None,
     device: str | torch.device = "cpu",
     script: str | os.PathLike | None = None,
     **settings: Any,
 ) -> SavedRun:
     """A finished or stopped run. `settings` are flags of --predict, such as task="mine.py" or allow_edits=True.
 
+    `step` takes the weights from that step's checkpoint.
     `script` is the train.py that trained it, if that was edited and is not in the current folder.
     """
     folder, device = Path(folder).expanduser(), torch.device(device)
-    require((folder / "config.json").is_file(), f"{folder} is not a run folder; give the one that holds config.json")
+    is_a_run = small_files.read(folder, "config.json")
+    require(is_a_run, f"{folder} is not a run folder; give the one that holds config.json")
     config = run_files.read_config(folder)
     path = Path(script).expanduser().resolve() if script else script_of(folder, config)
-    isolated = Isolated(path, task_file(folder, config, settings.get("task")), device)
+    task_name = str(settings.get("task") or task_of(folder, config, path.parent))
+    isolated = Isolated(path, Path(task_name).expanduser().resolve() if task_name.endswith(".py") else None, device)
     with isolated.entered():
         module = plugins.load_script(path)
-        task, cfg = resolve(["--evaluate", f"--out={folder}", *as_words(settings)], module.Config, launched=False)
+        words = ["--evaluate", f"--out={folder}", *flags.as_words(settings)]
+        task, cfg = resolve(words, module.Config, launched=False)
         cfg.invocation.common.use = flags.convert("use", [[use]], OURS["use"])  # the task may own the flag --use
         cfg.evaluate, cfg.predict = False, ""
         tell(cfg, device=device, use=use)
-        edits.check(saved_model.open_run(cfg), cfg, module.probe, "model")
-        model, autocast_type = plain_model(task, cfg, device)
+        check_edits(saved_model.open_run(cfg), cfg, module.probe, "model")
+        if step is not None:
+            tell(cfg, step=step)
+        model, autocast_type = plain_model(task, cfg, device, step)
     return SavedRun(model, cfg, cfg.meta, run_files.read_history(folder), folder, task, autocast_type, isolated)
 
 
@@ -97,20 +103,12 @@ def script_of(folder: Path, config: dict[str, Any]) -> Path:
 
 def is_a_script(path: Path) -> bool:
     """Another program's train.py might start to train when it is imported."""
-    return path.suffix == ".py" and path.is_file() and bool(re.search(rb"(?m)^from trueloop\b", path.read_bytes()))
+    source = path.read_bytes() if path.suffix == ".py" and path.is_file() else b""
+    return bool(re.search(rb"(?m)^from trueloop\b", source) and re.search(rb"\bConfig\b", source))
 
 
-def task_file(folder: Path, config: dict[str, Any], given: Any) -> Path | None:
-    """None for a task that goes by its name, or lies in the script."""
-    task = Path(given or config["shaping"].get("task") or "")
-    if not given:
-        require_outside(task, folder)
-    return task.expanduser().resolve() if task.suffix == ".py" else None
-
-
-def as_words(settings: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in settings.items():
-        first, *rest = value if value and isinstance(value, list | tuple) else [flags.NULL if value is None else value]
-        words += [f"{flag(name)}={first}", *map(str, rest)]
-    return words
+def task_of(folder: Path, config: dict[str, Any], home: Path) -> str:
+    """Empty for one that lies in the script."""
+    if task := config["shaping"].get("task") or "":
+        trust.require_trusted(task, folder, home)
+    return task

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trueloop.base import run_files, secrets
-from trueloop.base.files import digest, read_json
+from trueloop.base import run_files, secrets, small_files
+from trueloop.base.files import digest
 from trueloop.config import direction
 from trueloop.messages import require
+from trueloop.rules.folder import FolderRules
 
 DRAWS = ("seed", "fold")  # the settings that a mean is taken over
 NOT_HELD_OUT = ("train", "perf", "comm", "best")
@@ -38,12 +39,12 @@ class Outcome:
 
 
 def read(folder: Path) -> Outcome:
-    require((folder / "config.json").is_file(), "it holds no run")
+    require((folder / "config.json").is_file() or run_files.began_in(folder), "it holds no run")
     config = run_files.read_config(folder)
     history = run_files.read_history(folder)
-    summary = read_json(folder / "summary.json") if (folder / "summary.json").exists() else {}
-    settings = secrets.masked_settings(config["settings"])  # earlier formats kept them in the clear
-    shaping = secrets.masked_settings(config["shaping"])
+    summary = small_files.read(folder, "summary.json") or {}
+    rules = FolderRules.of_format(config["format_version"])
+    settings, shaping = masked(config["settings"], rules), masked(config["shaping"], rules)
     draw = {name: shaping.pop(name) for name in DRAWS if isinstance(shaping.get(name), int)}
     shaping["monitor"] = "val/" * ("/" not in shaping["monitor"]) + shaping["monitor"]
     monitor = re.sub("^val_ema/", "val/", shaping["monitor"])  # the best EMA is the summary's model
@@ -69,6 +70,14 @@ def read(folder: Path) -> Outcome:
         scores={name: float(value) for name, value in scores.items() if name == monitor or is_score(name)},
         history=history,
     )
+
+
+def masked(settings: dict[str, Any], rules: FolderRules) -> dict[str, Any]:
+    """Earlier releases kept some in the clear. Since then, a doubtful name in the clear is one of a `Literal`."""
+    names = list(settings)
+    if rules.doubtful_values_count:
+        names = [name for name in names if secrets.is_credential(name, settings[name])]
+    return settings | {name: secrets.written(name, settings[name]) for name in names}
 
 
 def code_of(config: dict[str, Any]) -> dict[str, str]:

@@ -1,16 +1,18 @@
 """How the processes find each other. It is done before Accelerate would, since its way fails after a restart."""
 
 import os
+import re
 import socket
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
-from trueloop.cli import slurm
 from trueloop.messages import log, require
 
 MPI_VARIABLES = [  # the rank, the size, and both on this machine
@@ -24,10 +26,11 @@ stores: dict[tuple, Any] = {}
 def export_rank() -> None:
     """Under `srun` or `mpirun`, set the variables that torch.distributed reads."""
     env = os.environ
-    if "RANK" in env or "SLURM_PTY_PORT" in env:  # under `srun --pty` only one task has the shell
+    by_mpirun = any(local_size in env for *_, local_size in MPI_VARIABLES)  # srun sets none of those
+    if "RANK" in env or (is_in_a_slurm_shell() and not by_mpirun):
         return
-    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and "OMPI_COMM_WORLD_RANK" not in env:
-        slurm.export_rank()
+    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and not by_mpirun:
+        export_slurm_rank()
         return
     for rank, size, local_rank, local_size in MPI_VARIABLES:
         if int(env.get(size, "1")) > 1:
@@ -97,3 +100,40 @@ def choose_backend(store: Any, rank: int, size: int, device: torch.device) -> st
         return "nccl"
     log.info(f"{size} processes share {len(cards)} GPU(s), which NCCL cannot do; they talk over gloo, which is slower")
     return "gloo"
+
+
+def is_in_a_slurm_shell() -> bool:
+    """That of `srun --pty bash` or salloc, where no other task runs this command.
+
+    An srun from that shell hands SLURM_PTY_PORT on to its own tasks, but gives them no terminal.
+    """
+    task = int(os.getenv("SLURM_TASK_PID", "0"))
+    if "SLURM_PTY_PORT" not in os.environ or task == os.getpid():
+        return False
+    with suppress(psutil.Error):
+        if task and psutil.Process(task).terminal():  # the shell keeps it, even if this command is under nohup
+            return True
+    return os.isatty(0)
+
+
+def export_slurm_rank() -> None:
+    env = os.environ
+    env["RANK"], env["LOCAL_RANK"] = env["SLURM_PROCID"], env["SLURM_LOCALID"]
+    env["WORLD_SIZE"] = env["SLURM_STEP_NUM_TASKS"]
+    env["LOCAL_WORLD_SIZE"] = str(tasks_on_nodes(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])])
+    env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+    # Different for jobs and steps that share a node, and below the ports that Linux hands out itself.
+    env.setdefault("MASTER_PORT", str(15000 + (16 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 15000))
+    if "SLURM_CPUS_PER_TASK" in env:
+        env.setdefault("OMP_NUM_THREADS", env["SLURM_CPUS_PER_TASK"])
+
+
+def tasks_on_nodes(compressed: str) -> list[int]:
+    """`4(x2),1` is 4, 4 and 1."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def first_host(nodes: str) -> str:
+    """`rack[2-3]-gpu[07,09],login` starts with rack2-gpu07."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

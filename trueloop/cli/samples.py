@@ -3,6 +3,11 @@
 from pathlib import Path
 
 
+def own(folder: Path) -> str:
+    """If your task needs data, write a little into `folder`, and return its flags, such as "--data sample.csv"."""
+    return ""
+
+
 def text(folder: Path) -> str:
     (folder / "sample.txt").write_text("".join(f"{n} times two is {2 * n}.\n" for n in range(400)))
     return "--data sample.txt"

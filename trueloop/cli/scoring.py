@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from trueloop.base import secrets
 from trueloop.base.files import checksums, digest
 from trueloop.config.invocation import out_of, tell
+from trueloop.config.warm_start import TRAINED_ROWS
 from trueloop.forward.module import Forward
 from trueloop.loading.batches import Batches
 from trueloop.messages import flag, require
@@ -24,7 +25,7 @@ def scores_of(
     batches = rows_to_score(task, cfg, saved)
     model = saved_model.new_model(task, cfg, cfg.meta)
     forward = Forward(model, task, batches, accelerator)
-    saved_model.load_chosen(model, cfg)
+    saved_model.load_chosen(model, task, cfg)
     if accelerator:
         accelerator.prepare(forward)
     else:
@@ -34,9 +35,10 @@ def scores_of(
 
 
 def rows_to_score(task: Any, cfg: Settings, saved: dict[str, Any]) -> Batches:
-    for name in cfg.invocation.shaping:
-        hidden = secrets.MASK in str(saved["shaping"].get(name)) and name not in cfg.invocation.given
-        require(not hidden, f"{flag(name)} held a secret, which the run did not keep; give it again")
+    for name in cfg.invocation.shaping.keys() - cfg.invocation.given:
+        value = saved["shaping"].get(name)
+        is_masked_in_part = secrets.MASK in str(value) and not secrets.is_hidden(name, value)  # as an address may be
+        require(not is_masked_in_part, f"{flag(name)} held a secret, which the run did not keep; give it again")
     new_data = is_new_data(cfg, saved)
     if new_data:
         tell(cfg, new_data=True)
@@ -61,10 +63,13 @@ def is_new_data(cfg: Settings, saved: dict[str, Any]) -> bool:
     recorded = saved.get("inputs", {}).get("data") or saved.get("source")
     if not (recorded and now and Path(now).exists()):
         return not same_place
-    content = inputs.content_of([Path(now)], out_of(cfg)) if "inputs" in saved else source_in_format_2(Path(now), cfg)
+    if "inputs" in saved:
+        content = inputs.content_of([Path(now)], out_of(cfg), saved, "data")
+    else:
+        content = source_in_format_2(Path(now), cfg)
     if content != recorded and same_place:
         changed = f"{now} changed since {cfg.out} was trained"
-        knows_its_rows = cfg.meta.keys() & {"trained", "trained_text"}  # the ready tasks do, and leave them out
+        knows_its_rows = cfg.meta.keys() & TRAINED_ROWS  # the ready tasks do, and leave them out
         require(knows_its_rows, f"{changed}, and may hold rows that were trained on; give --data a file of new rows")
         given = "data" in cfg.invocation.given
         require(given, f"{changed}, so its held-out rows are lost; give --data {now} to score what is new to the model")
@@ -90,8 +95,11 @@ def holds_out_the_same(task: Any, batches: Batches, saved: dict[str, Any]) -> bo
     cfg = batches.cfg
     facts = identity.split_facts(task, cfg, batches.splits)
     if "held_out" in saved:
+        now, then = cfg.invocation.shaping, saved["shaping"]
         asked = cfg.invocation.given - saved_model.MAY_DIFFER
-        other_options = any(cfg.invocation.shaping.get(name) != saved["shaping"].get(name) for name in asked)
-        return other_options or saved["held_out"] == identity.held_out_digest(facts)
+        other_options = not all(secrets.agree(name, now.get(name), then.get(name)) for name in asked)
+        is_same = saved["held_out"] == identity.held_out_digest(facts)
+        changed_files = inputs.changed_since(saved, cfg)
+        return other_options or (is_same and not changed_files)
     path = Path(cfg.data or "")  # format 1 has one hash of all, which can be taken again only of a plain file
     return not path.is_file() or digest(path, cfg.meta, *facts) in saved["data"]

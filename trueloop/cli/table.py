@@ -24,6 +24,8 @@ def columns_of(groups: list[Group], scores: list[str], each: bool) -> Columns:
     """What differs between the groups, and their results. With `each`, the layout and logging may differ too."""
     firsts = [group[0] for group in groups]
     settings = differing([run.settings if each else run.shaping for run in firsts])
+    if any(branches := [run.shaping.get("branch") for run in firsts]):  # even if all have one origin
+        settings["branch"] = [each or MISSING for each in branches]
     columns = {flag(name): cells for name, cells in settings.items()}
     columns |= differing([run.origin for run in firsts])
     for name in DRAWS:
