@@ -1,6 +1,6 @@
 """`make check-device`: a few updates on the CPU and on a simulated GPU, with what differs and where the host waits.
 
-python tests/check_device.py train.py [FLAGS]
+trueloop check-device train.py [FLAGS]
 """
 
 import io
@@ -20,7 +20,7 @@ ROUNDING = 1e-3
 
 
 def main(script, *flags):
-    sys.path.insert(0, str(Path(script).resolve().parent))  # a project has its own copy of trueloop there
+    sys.path.insert(0, str(Path(script).resolve().parent))  # a project may have its own copy of trueloop there
     from simulated import runs
 
     from trueloop.base.run_files import read_history
@@ -43,9 +43,9 @@ def main(script, *flags):
 
 
 def explained(error):
-    from trueloop.base.errors import in_a_library, is_refusal
+    from trueloop.base.errors import in_a_library, is_refusal, users_line
 
-    if is_refusal(error):
+    if is_refusal(error) and not users_line(error):
         return error
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not in_a_library(frame.filename)]
     *_, frame = (frame for frame in frames if Path(frame.filename).parent.name != "simulated")
@@ -85,4 +85,6 @@ def places(waits):
 
 
 if __name__ == "__main__":
+    if not (sys.argv[1:] and os.path.isfile(sys.argv[1])):
+        sys.exit("error: give the script first, and then its flags: trueloop check-device train.py [FLAGS]")
     main(*sys.argv[1:])

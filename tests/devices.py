@@ -15,6 +15,7 @@ import train
 from trueloop.cli import samples
 
 SECONDS = 240
+PASSED_ON = {"XDG_CACHE_HOME", "ACCELERATE_USE_CPU"}  # what conftest.py sets, which the server of forks lacks
 QUIET = "--eval-every 0 --log-every 1000 --checkpoint-every 1000"  # so that all updates are ordinary
 TASKS = ["tabular", "forecast", "seq2seq", "images", "classify", "finetune"]
 
@@ -59,7 +60,7 @@ class Devices:
         """function(runs, *arguments) on each process. Returns their results, or raises the first's error."""
         if not self.pools:
             self.pools, self.port = [ProcessPoolExecutor(1, self.context) for _ in range(self.count)], free_port()
-        variables = {"SIMULATED": self.simulated, "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
+        variables = {"SIMULATED": self.simulated} | {name: os.environ[name] for name in PASSED_ON & os.environ.keys()}
         calls = [
             pool.submit(work, variables | self.place(rank), os.getcwd(), function, arguments)
             for rank, pool in enumerate(self.pools)

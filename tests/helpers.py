@@ -3,18 +3,19 @@
 import csv
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
-from forks import Ranks
+from forks import LAUNCHERS, Forked, Ranks
 from safetensors.torch import load_file
 
 import train
@@ -24,6 +25,8 @@ from trueloop.config.resolve import resolve
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "train.py"
 TOY = Path(__file__).parent / "toy_task.py"
+ALWAYS_COLD = ("test_smoke.py", "test_install.py", "test_gpu.py")  # their commands start as a user's do
+READ_AT_START = ("PYTHON", "OMP_", "GOMP_", "HF_", "CUDA_", "MALLOC_", "LD_", "LANG", "LC_")
 
 
 def words(*flags):
@@ -51,6 +54,15 @@ def run_script(script, *flags):
     return execute_module("edited_train", script).main(words("--threads 1", *flags))
 
 
+def forget_other_projects(tmp_path_factory):
+    """Or a task's `import task` finds an earlier test's file: here, and in new processes, which inherit sys.path."""
+    scratch = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [place for place in sys.path if not place.startswith(scratch)]
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(scratch):
+            del sys.modules[name]
+
+
 def configured(*flags):
     """The `cfg` that these flags ask for, before anything has started."""
     return resolve(words(*flags), train.Config)[1]
@@ -61,18 +73,38 @@ def launcher(processes, *options, config=ROOT / "accelerate_config.yaml"):
     return [*start, "--num_processes", str(processes), *words(*options)]
 
 
-@contextmanager
-def started(command, **options):
-    """A command in the background. Whatever it started is ended on the way out."""
-    process = subprocess.Popen(
-        [str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+def may_fork(command, options):
+    """Whether a fork of the warm server does what a new Python would."""
+    program, first, second = [*command, "", ""][:3]
+    changed = {name for name, _ in options.get("env", os.environ).items() ^ os.environ.items()} - {"PYTHONPATH"}
+    if first == "-m" and second in LAUNCHERS:  # a lone worker is a new Python, which asks the system for its launcher
+        is_known = re.search(r"--config_file \S+ --num_processes (?!1 )|--nnodes", " ".join(command))
+    else:
+        is_known = first.endswith(".py") or (first == "-m" and second in ("trueloop", "pytest"))
+    return (
+        program == sys.executable
+        and is_known
+        and options.keys() <= {"cwd", "env", "start_new_session"}
+        and not any(name.startswith(READ_AT_START) for name in changed)
+        and not any(name in os.getenv("PYTEST_CURRENT_TEST", "") for name in ALWAYS_COLD)
     )
+
+
+@contextmanager
+def started(command, cold=False, **options):
+    """A command in the background: a fork if it can be, unless `cold`. Whatever it started is ended on the way out."""
+    command = [str(word) for word in command]
+    if not cold and may_fork(command, options):
+        process = Forked(command, **options)
+    else:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
     try:
         yield process
     finally:
         if process.poll() is None:
             for child in psutil.Process(process.pid).children(recursive=True):
-                child.send_signal(signal.SIGKILL)
+                with suppress(psutil.NoSuchProcess):
+                    child.send_signal(signal.SIGKILL)
             process.kill()
         process.communicate()
 

@@ -156,7 +156,7 @@ def load_data(cfg):
 
 def run_batch(model, batch, cfg):
     assert batch["collated"]
-    if model.training and cfg.processes == 1:
+    if model.training and torch.is_grad_enabled() and cfg.processes == 1:  # and not in the check for sums
         with open(f"{cfg.out}.txt", "a") as file:
             print(*batch["number"].tolist(), file=file)
     return {"loss": (squared_error(model, batch), len(batch["x"]))}

@@ -31,7 +31,7 @@ from trueloop.config import code_record
 from trueloop.config.resolve import resolve
 
 PACKAGE = ROOT / "trueloop"
-GROUND = {"base", "messages", "optional", "settings", "processes", "encoding"}
+GROUND = {"base", "rules", "messages", "optional", "settings", "processes", "encoding"}
 FLOORS = [GROUND, {"config"}, {"loading"}, {"forward"}, {"optim", "replicas"}, {"storage"}, {"cli", "compare"}]
 OF_TASKS = {"text", "tables", "images", "language", "tasklib", "batching", "charts", "classification"}
 
@@ -126,7 +126,7 @@ def test_a_field_added_to_config_is_a_flag_that_shapes_the_result(tmp_path, monk
         run_edited(monkeypatch, *toy(tmp_path, "--restart 0.1"))
     assert run_edited(monkeypatch, *toy(tmp_path))["status"] == "finished"
     with pytest.raises(SystemExit):
-        resolve(words("--task", TOY, "--help"), Edited)
+        resolve(words("--task", TOY, "--help all"), Edited)
     assert "--rank int  (default: 4)\n        of a LoRA, say" in capsys.readouterr().out
 
 
@@ -142,7 +142,7 @@ def test_a_tasks_option_wins_over_a_newer_flag(tmp_path):
 
 def test_help_comes_in_groups_with_the_common_flags_first(capsys):
     with pytest.raises(SystemExit):
-        configured("--help")
+        configured("--help all")
     text = capsys.readouterr().out
     places = [
         text.index(f"\n{part}") for part in ("Common", "--data", "The task's", "--width", "Hardware", "--compile")

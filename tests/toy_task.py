@@ -134,11 +134,12 @@ def run_batch(model, batch, cfg):
     maybe_fail(cfg, "step" if model.training else "probe")
     if model.training and 0 < cfg.most_rows < len(inputs) and cfg.rank == cfg.processes - 1:
         raise torch.OutOfMemoryError("planted")
+    is_an_update = model.training and torch.is_grad_enabled()  # and no trial of the check for sums
     noise = any_noise() if cfg.noise else 0.0
-    if cfg.journal and model.training:
+    if cfg.journal and is_an_update:
         with open(os.path.join(cfg.journal, f"{cfg.rank}.txt"), "a") as file:
             print(noise, *numbers.tolist(), file=file)
-    if cfg.pause and model.training:
+    if cfg.pause and is_an_update:
         time.sleep(cfg.pause)
     errors = (model(inputs + noise).float() - targets) * mask
     return {"loss": (errors.square().sum(), mask.sum()), "number": (numbers.sum(), len(numbers))}
