@@ -4,6 +4,13 @@
 
 The settings are in strategies.yaml. Some methods train on Python's own source too, for which nothing was tuned.
 With --link, a short run of each method is timed between network namespaces; that needs a quiet Linux machine.
+
+The GPT has 2 layers of width 120, and takes updates of 32 x 32 bytes with Muon. A loss is that of the final weights on
+the whole validation split. A strategy without flags has its defaults. DDP's payload is its fp32 gradients.
+
+The settings were tuned on the validation split, with a seed that the benchmark does not use. DDP's were tuned on this
+model, and those of SparseLoCo and DiLoCo on one of width 64. The other strategies' rates are estimates from one of
+width 32, so they may have more to give.
 """
 
 import argparse

@@ -4,6 +4,10 @@ Each is set up as its own docs advise. The figure is the largest difference betw
 - accumulation: rows with 1 to 16 targets, as one batch of 8 and as four micro-batches of 2, under plain SGD;
 - resume: a run with dropout, unbroken and resumed from a checkpoint inside its second epoch.
 This file is also train.py's task for both.
+
+The Trainer has a `compute_loss_func` that divides by `num_items_in_batch`. Lightning has `accumulate_grad_batches`,
+`seed_everything` and torchdata's `StatefulDataLoader`; it averages the micro-batches' means, and does not restore the
+generators.
 """
 
 import contextlib

@@ -2,6 +2,10 @@
 
 Each side trains in a process of its own. The adapters are then scored here, by plain transformers and peft, on the
 same held-out answers. Speed is the training rows' tokens, without padding, over the seconds of the training loop.
+
+LoRA of rank 8 trains on SmolLM2-135M-Instruct in 32 bits, for one epoch over 990 rows of instruction-data.json (by
+Sebastian Raschka, github.com/rasbt/LLMs-from-scratch) in batches of 8; 108 others are scored. TRL's loss is written for
+a GPU, so the Trainer is the fairer peer on a CPU. There `finetune` packs its rows, which it does not on a GPU.
 """
 
 import argparse

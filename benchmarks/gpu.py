@@ -1,6 +1,11 @@
 """On a GPU, beside nanoGPT: tokens a second of a 124M GPT in bf16, and the time to its 1.4697 on tinyshakespeare.txt.
 
 Without a GPU it runs the same steps at a tiny size, which tries the script and measures nothing.
+
+`make bench-gpu-throughput` gives tokens a second and MFU (eager, compiled, with CUDA graphs, and both) beside nanoGPT's
+bench.py. `make bench-gpu-race` races shakespeare-gpu.yaml against nanoGPT's GPU recipe, whose clock stops at its first
+evaluation at or below that loss. Both sides get the same warm bytecode cache, and empty compile caches. Last, it runs
+shakespeare-gpu-best.yaml, a longer recipe for the lowest loss.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""The memory of a contrastive loss over 4,096 rows in micro-batches of 128, beside 128 rows and all at once."""
+"""The memory of a contrastive loss over 4,096 rows in micro-batches of 128, beside 128 rows and all at once.
+
+Each run takes three updates of clip_task.py. The model's activations are those of one micro-batch. The loss's own
+4,096 x 4,096 logits still take 64 MB, four times over with their softmax and gradients.
+"""
 
 import statistics
 import sys

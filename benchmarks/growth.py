@@ -1,4 +1,8 @@
-"""How cost grows with the length of a run, the step of a resume, and the number of processes."""
+"""How cost grows with the length of a run, the step of a resume, and the number of processes.
+
+The first two use mlp_task.py: one run of each length, and five resumes at each step, which are timed without imports.
+The last uses the default GPT, with a core for each process or thread.
+"""
 
 import contextlib
 import io

@@ -2,6 +2,13 @@
 
 All run in turn in this process. Each is timed from its first probe or update to its last checkpoint, with
 its default logging and checkpoints, and all fetch a batch by one indexing of a tensor.
+
+The MLP is 64-128-10, in batches of 64. The bare loop has fused AdamW and clipping. train.py also runs its default
+probes, while the peers evaluate nothing. It also takes turns of 100 updates with the bare loop, so drift hits both.
+What it adds lies in many small parts: seeding, dividing by the count, deciding a skip on the device, a second group of
+weights that does not decay, and the history. The default GPT runs on all cores, with its probes and checkpoints.
+
+The MLP is also timed as a whole command, from Python's start to its exit: 20,000 updates, in epochs of 100 batches.
 """
 
 import argparse
@@ -10,6 +17,7 @@ import io
 import itertools
 import logging
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -17,10 +25,11 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
+import bare_loop
 import mlp_task
 import torch
 import torch.nn.functional as F
-from measuring import BENCHMARKS, print_machine, print_table, ratios, spread
+from measuring import BENCHMARKS, TRAIN, print_machine, print_table, ratios, spread, timed
 
 import train
 from trueloop import RunFolder
@@ -29,6 +38,7 @@ from trueloop.config.resolve import resolve
 from trueloop.optim.building import default_optimizer
 
 MLP_STEPS, PEER_STEPS = 10_000, 3_000
+COMMAND_STEPS, COMMAND_ROWS = 20_000, 6_400
 TURN = 100
 
 
@@ -38,32 +48,9 @@ def seconds_of(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def bare_loop(model: Any, optimizer: Any, loss_of: Callable, rows: int, batch_size: int, steps: int) -> float:
-    def loop() -> None:
-        for step in range(steps):
-            if (place := step % (rows // batch_size)) == 0:
-                batches = torch.randperm(rows).split(batch_size)
-            loss_of(batches[place]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    return seconds_of(loop) / steps
-
-
-def bare_mlp_loop() -> Callable[[int, int], float]:
-    """A new MLP's bare loop, as a function of the rows to draw from and of the updates."""
-    model, data = mlp_task.build_model(None, {}), mlp_task.random_rows(64_000)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def loss_of(rows: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(model(data.inputs[rows]), data.labels[rows])
-
-    return lambda rows, steps: bare_loop(model, optimizer, loss_of, rows, 64, steps)
-
-
 def bare_mlp(_: str) -> float:
-    return bare_mlp_loop()(64_000, MLP_STEPS)
+    loop = bare_loop.for_mlp(64_000)
+    return seconds_of(lambda: loop(64_000, MLP_STEPS)) / MLP_STEPS
 
 
 def bare_gpt(_: str) -> float:
@@ -76,7 +63,9 @@ def bare_gpt(_: str) -> float:
         inputs, targets = data.__getitems__(rows.tolist())
         return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
-    return bare_loop(model, default_optimizer(model, cfg), loss_of, len(data), cfg.batch_size, cfg.steps)
+    optimizer = default_optimizer(model, cfg)
+    seconds = seconds_of(lambda: bare_loop.train(model, optimizer, loss_of, cfg.batch_size, len(data), cfg.steps))
+    return seconds / cfg.steps
 
 
 def trueloop(out: str, *flags: str) -> float:
@@ -101,17 +90,26 @@ def trueloop_mlp(out: str) -> float:
 
 def in_short_turns(out: str) -> float:
     """trueloop's cost over the bare loop's, where each runs 100 updates in turn, so that drift hits both."""
-    loop = bare_mlp_loop()
+    loop = bare_loop.for_mlp(64_000)
     accumulate, updates, bare = train.accumulate_gradients, itertools.count(), []
 
     def take_turns(*arguments: Any) -> Any:
         if next(updates) % TURN == TURN // 2:
-            bare.append(loop(64 * TURN, TURN))
+            bare.append(seconds_of(lambda: loop(64 * TURN, TURN)) / TURN)
         return accumulate(*arguments)
 
     with patch.object(train, "accumulate_gradients", take_turns):
         both = trueloop_mlp(out)
     return both / statistics.mean(bare) - 1
+
+
+def bare_command(_: str) -> float:
+    return timed([sys.executable, BENCHMARKS / "bare_loop.py", COMMAND_ROWS, COMMAND_STEPS])[0] / COMMAND_STEPS
+
+
+def trueloop_command(out: str) -> float:
+    flags = ["--task", BENCHMARKS / "mlp_task.py", "--rows", COMMAND_ROWS, "--steps", COMMAND_STEPS, "--threads", 1]
+    return timed([sys.executable, TRAIN, *flags, "--out", out])[0] / COMMAND_STEPS
 
 
 def ready(batch: Any) -> Any:
@@ -185,7 +183,7 @@ def report_short_turns(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--models", nargs="+", choices=["mlp", "gpt"], default=["mlp", "gpt"])
+    parser.add_argument("--models", nargs="+", choices=["mlp", "command", "gpt"], default=["mlp", "command", "gpt"])
     args, threads = parser.parse_args(), torch.get_num_threads()
     print_machine("transformers", "lightning")
     keep_freed_memory()  # for all contenders, since trueloop would do it for the whole process
@@ -195,6 +193,8 @@ def main() -> None:
         peers = {"Hugging Face Trainer": hugging_face, "Lightning": lightning}
         compare("MLP, one thread", {"bare loop": bare_mlp, "trueloop": trueloop_mlp, **peers}, args.rounds, 1)
         report_short_turns(args.rounds)
+    if "command" in args.models:
+        compare("MLP, whole command", {"bare loop": bare_command, "trueloop": trueloop_command}, args.rounds, 1)
     if "gpt" in args.models:
         compare("Default GPT, all cores", {"bare loop": bare_gpt, "trueloop": trueloop}, args.rounds, threads)
 

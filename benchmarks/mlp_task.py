@@ -12,6 +12,11 @@ DEFAULTS = {"batch_size": 64, "steps": 10_000}
 
 
 @dataclass
+class Options:
+    rows: int = 64_000  # to train on
+
+
+@dataclass
 class Rows:
     inputs: Tensor
     labels: Tensor
@@ -30,7 +35,7 @@ def random_rows(count: int) -> Rows:
 
 
 def load_data(cfg: Any) -> tuple[dict[str, Rows], dict]:
-    return {"train": random_rows(64_000), "val": random_rows(2_000), "test": random_rows(2_000)}, {}
+    return {"train": random_rows(cfg.rows), "val": random_rows(2_000), "test": random_rows(2_000)}, {}
 
 
 def build_model(cfg: Any, meta: dict) -> nn.Module:

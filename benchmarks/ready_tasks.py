@@ -3,9 +3,31 @@
     python benchmarks/ready_tasks.py --data-dir DATA [--seeds 3] [--only diamonds forecast]
 
 DATA holds housing.csv, diamonds.csv, winequality-red.csv, penguins.csv, ETTh1.csv, ETTh2.csv, cmudict.tsv, sms.tsv
-and tinyshakespeare.txt, and may hold adult-train.csv, phoneme.csv and mammography.csv. docs/task-scores.md has their
-sources, and the baselines that are scored on the same rows.
+and tinyshakespeare.txt, and may hold adult-train.csv, phoneme.csv and mammography.csv. docs/task-scores.md has the
+scores.
 The exit status is 1 if a run fails or a mean misses its target.
+
+Each seed also draws another split, except for series. A tenth of a table's rows is tested, and its baseline is
+scikit-learn's histogram gradient boosting with its defaults. Series follow the usual protocol: the first 14,400 rows,
+split 60/20/20, a look-back of 336 and a horizon of 96. Their baseline is one ridge regression for all variables, on
+windows less their mean. The times are CPU seconds, with --extra='--threads 1'.
+
+None of the data is part of this repository. Diabetes (442 rows), breast cancer (569) and the digits (1,797 images of
+UCI's Optical Recognition of Handwritten Digits) come with scikit-learn. The files, with their rows, come from:
+
+    penguins.csv         344     Gorman, Horst and Hill, Palmer Station LTER; github.com/mwaskom/seaborn-data
+    diamonds.csv         53,940  ggplot2; github.com/mwaskom/seaborn-data
+    housing.csv          20,640  Pace and Barry, from the 1990 US census; github.com/ageron/data
+    winequality-red.csv  1,599   labelled in Cortez et al. (2009); github.com/zygmuntz/wine-quality
+    adult-train.csv      32,561  Becker and Kohavi, from the 1994 US census; github.com/jbrownlee/Datasets
+    mammography.csv      11,183  Woods et al. (1993), 2% of them positive; github.com/jbrownlee/Datasets
+    phoneme.csv          5,404   Dominique Van Cappel, Thomson-Sintra, for ROARS; github.com/jbrownlee/Datasets
+    ETTh1.csv, ETTh2.csv         Zhou et al.; github.com/zhouhaoyi/ETDataset
+    cmudict.tsv                  Carnegie Mellon University's Pronouncing Dictionary, as the columns `word` and
+                                 `phones`, with plain words only and no stress
+    sms.tsv                      the SMS Spam Collection, labelled by Almeida and Gómez Hidalgo;
+                                 github.com/justmarkham/pycon-2016-tutorial
+    tinyshakespeare.txt          github.com/karpathy/char-rnn
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""The loss that shakespeare-equal.yaml reaches on nanoGPT's CPU budget, seed by seed."""
+"""The loss that shakespeare-equal.yaml reaches on nanoGPT's CPU budget, seed by seed.
+
+It has 851,968 parameters, and sees 1,535,309 tokens at context 64. The loss is that of the whole last 10% of the text.
+"""
 
 import argparse
 import tempfile

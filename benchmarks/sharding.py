@@ -2,6 +2,9 @@
 
 The run builds the model, probes, saves checkpoints, stops, resumes, writes best/ and final/, and scores them.
 It reads /proc, and so needs Linux.
+
+A figure is what a process holds above a tiny run's. ZeRO is measured too. Resident memory also counts the pages of
+mapped files, in which a checkpoint's copy of the state lies under FSDP on a CPU. With a GPU it lies in pinned memory.
 """
 
 import argparse
