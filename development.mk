@@ -30,7 +30,7 @@ test-gpu-%: $(GPU_SETUP)
 test-floors:
 	$(PYTHON) -m venv $(FLOORS)
 	$(FLOORS)/bin/pip install -q $(shell sed 's/>=/==/' requirements.txt) pytest pytest-timeout hypothesis
-	$(FLOORS)/bin/pytest -q tests/test_smoke.py tests/base/test_floors.py tests/device/test_check_device.py
+	$(FLOORS)/bin/pytest -q tests/test_smoke.py tests/base/test_floors.py tests/base/test_encoding.py tests/device/test_check_device.py
 
 # After an edit to train.py, a task, a strategy or the package; see CONTRIBUTING.md.
 shipped: .venv/base
