@@ -102,8 +102,14 @@ VIEWS += " set_.source_Storage set_.source_Storage_storage_offset"
 register("PrivateUse1", VIEWS, lambda op, *args: op._op_dk(CPU_KEY, *args))
 WHOLE = "convolution convolution_backward native_layer_norm native_group_norm mse_loss smooth_l1_loss index.Tensor"
 register("PrivateUse1", WHOLE, kernel)  # torch would take these apart in ways that no GPU does
-RECURRENT = "lstm.input lstm.data gru.input gru.data"  # torch would ask for fused cells, which the CPU lacks
+RECURRENT = "lstm.data gru.input gru.data"  # torch would ask for fused cells, which the CPU lacks
 register("AutogradPrivateUse1", RECURRENT, lambda op, *args: decomposition_table[op](*args))
+
+
+def lstm(op, inputs, hidden, *rest):
+    """torch 2.11's decomposition gives the new state one dimension too many."""
+    outputs, *new = decomposition_table[op](inputs, hidden, *rest)
+    return outputs, *(after.view_as(before) for after, before in zip(new, hidden, strict=True))
 
 
 def cell(layer, inputs, hidden, *weights):
@@ -114,6 +120,7 @@ def cell(layer, inputs, hidden, *weights):
     return tuple(tensor[0] for tensor in new) if len(new) > 1 else new[0][0]
 
 
+register("AutogradPrivateUse1", "lstm.input", lstm)
 library.impl("lstm_cell", partial(cell, torch.lstm), "AutogradPrivateUse1")
 library.impl("gru_cell", partial(cell, torch.gru), "AutogradPrivateUse1")
 
