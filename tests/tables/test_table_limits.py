@@ -17,9 +17,11 @@ from trueloop.tables import limits, reader
 from trueloop.tables.reader import TableOptions, read_table
 
 READ_UNDER_A_CAP = """
-import json, resource, sys, time
+import json, psutil, resource, sys, time
 from trueloop.tables.reader import TableOptions, read_table
-resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
+# The imports take a quarter of the gigabyte. A CUDA build of torch reserves more, which is not the reader's doing.
+cap = getattr(psutil.Process().memory_info(), "data", 250_000_000) + 750_000_000
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 found = {}
 for name in sys.argv[1:]:
     start = time.process_time()
