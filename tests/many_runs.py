@@ -11,10 +11,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 spec = importlib.util.spec_from_file_location("train", script)
 train = sys.modules["train"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(train)
-gc.freeze()  # or the collections that end each run would walk all that the imports made
 
 for index, argv in enumerate(runs):
     print(f"run {index}: {argv}", flush=True)
+    gc.freeze()  # or the collections that end a run would walk all that the imports and earlier runs have left
     train.main(argv)
 
 if Path("/proc/self/task").exists():  # a thread that is left can abort the process as it exits
