@@ -71,6 +71,15 @@ def checkpoints(out: Path) -> list[Path]:
     return sorted(out.glob("checkpoints/step-" + "[0-9]" * 8), reverse=True)
 
 
+def checkpoint_at(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step:08d}"
+
+
+def list_of_steps(out: Path) -> str:
+    """Those that have a checkpoint, for a message."""
+    return ", ".join(str(step_of(each)) for each in reversed(checkpoints(out)))
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 

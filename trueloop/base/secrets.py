@@ -65,6 +65,11 @@ def is_hidden(name: str, value: Any) -> bool:
     return bool(FINGERPRINT.fullmatch(str(value))) or (value == MASK and is_doubtful(name, value))
 
 
+def is_masked(name: str, value: Any) -> bool:
+    """Whether a secret was taken out of this value, as out of an address, with no fingerprint to stand for it."""
+    return MASK in str(value) and not is_hidden(name, value)
+
+
 @cache
 def fingerprint(name: str, text: str) -> str:
     """Slow to compute, since a quick hash of a short password is found by trying."""

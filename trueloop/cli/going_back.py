@@ -87,7 +87,7 @@ class Driver:
             start = branching.copy_up_to(source, latest, folder)
             if start != latest and (edited := code_record.edited(stored.get("code"), self.cfg.invocation.code)):
                 shutil.rmtree(folder)
-                kept = ", ".join(str(run_files.step_of(each)) for each in reversed(run_files.checkpoints(source)))
+                kept = run_files.list_of_steps(source)
                 advice = f"set it back, or start from one of its checkpoints ({kept or 'it has none'})"
                 raise ValueError(f"{edited} changed since {source} was trained, so it cannot train forward; {advice}")
             return start

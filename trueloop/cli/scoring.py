@@ -36,9 +36,8 @@ def scores_of(
 
 def rows_to_score(task: Any, cfg: Settings, saved: dict[str, Any]) -> Batches:
     for name in cfg.invocation.shaping.keys() - cfg.invocation.given:
-        value = saved["shaping"].get(name)
-        is_masked_in_part = secrets.MASK in str(value) and not secrets.is_hidden(name, value)  # as an address may be
-        require(not is_masked_in_part, f"{flag(name)} held a secret, which the run did not keep; give it again")
+        is_masked = secrets.is_masked(name, saved["shaping"].get(name))
+        require(not is_masked, f"{flag(name)} held a secret, which the run did not keep; give it again")
     new_data = is_new_data(cfg, saved)
     if new_data:
         tell(cfg, new_data=True)

@@ -20,6 +20,11 @@ NEUTRAL = re.compile(  # any other word may turn a score around, as in one_minus
 TURNING = re.compile(r"neg\w*|minus|inv\w*|recip\w*|one|\d+|non?|not|anti|in|un")
 
 
+def full_name(monitor: str) -> str:
+    """A score without a split is one of validation."""
+    return monitor if "/" in monitor else f"val/{monitor}"
+
+
 def words_of(part: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", part).lower())
 

@@ -34,7 +34,7 @@ def parent_of(words: flags.Words) -> Path | None:
 def inherited(stored: dict[str, Any], kinds: dict[str, Any], own: set[str], given: dict[str, Any]) -> dict[str, Any]:
     settings = {}
     for name, value in stored["settings"].items():
-        is_masked = secrets.MASK in str(value) and not secrets.is_hidden(name, value)
+        is_masked = secrets.is_masked(name, value)
         if name in kinds and name not in OF_ONE_COMMAND - own and not (is_masked and value == secrets.MASK):
             if is_masked and name not in given:
                 raise ValueError(f"{flag(name)} held a secret, which the run did not keep; give it again")

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from trueloop.base.tensors import cloned, same_bits
+from trueloop.loading.generators import GENERATORS
 from trueloop.processes import CPU, here
 
 UNLISTED = "trueloop.unlisted"  # its key in a set of weights
 TORCHS_OWN = vars(nn.Module()).keys()
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 

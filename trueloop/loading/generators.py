@@ -18,7 +18,7 @@ import torch
 
 from trueloop.settings import Settings
 
-KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL_ONES = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 PLAIN = (str, bytes, int, float, np.generic, np.ndarray, torch.Tensor, ModuleType, Settings)
 LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), f"{Path(__file__).parents[1]}{os.sep}")
@@ -35,7 +35,7 @@ def generators_in(root: Any, but: Any = None) -> dict[str, Any]:
         if id(thing) in seen or issubclass(type(thing), PLAIN):
             continue
         seen[id(thing)] = thing
-        if issubclass(type(thing), KINDS):
+        if issubclass(type(thing), GENERATORS):
             found[path] = thing
         else:
             queue.extend((f"{path}.{name}", part) for name, part in parts_of(thing).items())

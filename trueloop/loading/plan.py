@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trueloop.config import direction
 from trueloop.config.conflicts import check_length
 from trueloop.config.invocation import tell, trains
 from trueloop.loading.rows import Source
@@ -29,7 +30,7 @@ def plan_of(cfg: Settings, source: Source, held_out: list[str]) -> Plan:
         cfg.checkpoint_every = math.ceil(total / 10)
     cfg.log_every = cfg.log_every or min(math.ceil(total / 100), 100)
     warmup = 0 if cfg.schedule == "onecycle" else cfg.warmup_steps  # a cycle's own replaces the task's default
-    monitor = cfg.monitor if "/" in cfg.monitor else f"val/{cfg.monitor}"
+    monitor = direction.full_name(cfg.monitor)
     vars(cfg).update(warmup_steps=round(warmup * total if warmup < 1 else warmup), monitor=monitor)
     check_length(cfg, total, held_out)
     tell(cfg, step=0, total_steps=total)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trueloop.base import checksums, run_files, secrets, small_files
-from trueloop.config import code_record
+from trueloop.config import code_record, direction
 from trueloop.forward.module import Forward
 from trueloop.forward.snapshot import kept
 from trueloop.forward.trials import shake
@@ -62,7 +62,7 @@ def is_ours(name: str) -> bool:
 def has_better_after(step: int, parent: Path, config: dict[str, Any]) -> bool:
     """Then the parent may just have been writing those weights."""
     monitor = config["shaping"]["monitor"]
-    curve = run_files.read_history(parent).get(monitor if "/" in monitor else f"val/{monitor}", {})
+    curve = run_files.read_history(parent).get(direction.full_name(monitor), {})
     sign = -1 if config.get("direction") == "max" else 1
     return min(curve, key=lambda at: sign * curve[at], default=0) > step
 
@@ -72,10 +72,10 @@ def graft(staged: Path, out: Path, origin: dict[str, Any]) -> None:
     small_files.write(out, "config.json", json.dumps(run_files.read_config(staged) | {"origin": origin}))
     if first_meta := small_files.read(staged, small_files.FIRST_META):
         small_files.write(out, small_files.FIRST_META, json.dumps(first_meta))
-    checkpoint = f"checkpoints/step-{origin['step']:08d}"
+    checkpoint = run_files.checkpoint_at(staged, origin["step"]).relative_to(staged)
     (staged / checkpoint / "KEEP").touch()  # every later step can be reached from it
     (out / "checkpoints").mkdir(exist_ok=True)
-    for name in ["history.csv", checkpoint, *(["best"] if weights.best_probe(staged) else [])]:
+    for name in ["history.csv", str(checkpoint), *(["best"] if weights.best_probe(staged) else [])]:
         with suppress(FileNotFoundError):
             shutil.move(staged / name, out / name)
 

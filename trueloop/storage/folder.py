@@ -193,7 +193,7 @@ class RunFolder:
         entries, size = own_entries(state, common, all_own=bool(self.cfg.strategy))
         if here.rank == 0 and self.config["micro_batches"] != identity.layout_of(self.forward)["micro_batches"]:
             self.write_config()
-        self.saver.write(self.out / "checkpoints" / f"step-{step:08d}", entries, size)
+        self.saver.write(run_files.checkpoint_at(self.out, step), entries, size)
         self.saved_step, self.requests.saved_at = step, time.monotonic()
 
     def check_sources(self, thorough: bool = False) -> None:

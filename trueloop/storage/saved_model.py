@@ -75,7 +75,7 @@ def load_chosen(model: nn.Module, task: Any, cfg: Settings, step: int | None = N
         require(folder, f"there is no {file} yet; let the run finish")
         log.info(f"the run is not over, so these are the weights of {folder}")
     else:
-        kept = ", ".join(str(run_files.step_of(each)) for each in reversed(run_files.checkpoints(out))) or "none"
+        kept = run_files.list_of_steps(out) or "none"
         advice = f"--branch {out}@{step} --stop-at {step} makes one"
         require(folder, f"{out} has no checkpoint of step {step}; it has {kept}, and {advice}")
     averages = saved["ema"]["weights"] | saved["ema"]["buffers"] if file.stem == "ema" else {}
